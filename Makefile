@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint bench
+
+# uv installs in seconds what takes pip a minute, and is itself installed by pip.
+.venv/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "retinue needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	@touch $@
+
+demo: .venv/ready
+	@sh examples/purchase/demo.sh
+
+test: .venv/ready
+	$(BIN)/pytest -n 2 -m 'not embedded'
+	$(BIN)/pytest -m embedded
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/ready
+	cd benchmarks && ulimit -n 4096 && $(BIN)/python run.py $(ARGS)

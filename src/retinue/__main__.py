@@ -1,0 +1,5 @@
+import sys
+
+from retinue.cli import main
+
+sys.exit(main())

@@ -1,0 +1,114 @@
+"""The commands and their flags."""
+
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable, Sequence
+
+from retinue import __version__
+
+STATUSES = ("done", "paused", "limited", "failed", "cancelled", "running", "interrupted")
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    top = ArgumentParser(
+        prog="retinue",
+        description="Run teams of LLM agents that are written as Markdown files.",
+        epilog="Exit status: 0 done, 1 failed or cancelled, 2 bad usage or configuration, "
+        "3 paused, 4 stopped at a limit.",
+    )
+    top.add_argument("--version", action="version", version=f"retinue {__version__}")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, handler: str, summary: str, *groups: str) -> ArgumentParser:
+        parser = commands.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(handler=handler)
+        for group in groups:
+            _GROUPS[group](parser)
+        return parser
+
+    run = command("run", "turns:run", "Run one user turn", "folder", "launch", "store", "json")
+    run.add_argument("prompt", nargs="*", metavar="PROMPT", help="default: standard input")
+    run.add_argument("--session", metavar="ID", help="start or continue this session")
+
+    settling = ("id", "request", "store", "json")
+    approve = command("approve", "turns:approve", "Approve a request, and go on", *settling)
+    approve.add_argument("--args", metavar="JSON", help="arguments to change, as a JSON object")
+    deny = command("deny", "turns:deny", "Deny a request, and go on", *settling)
+    deny.add_argument("--reason", default="", help="what the model is told")
+    answer = command("answer", "turns:answer", "Answer a request, and go on", *settling)
+    answer.add_argument("text", metavar="TEXT", help="the answer, or an interrupted call's result")
+    command(
+        "resume", "turns:resume", "Go on after a crash, a provider's failure or a limit",
+        "id", "limits", "store", "json",
+    )  # fmt: skip
+    command("cancel", "turns:cancel", "Stop a session's turn", "id", "store", "json")
+    command("show", "sessions:show", "Show what a session did", "id", "store", "json")
+
+    sessions = command("sessions", "sessions:manage", "List or delete sessions", "store", "json")
+    sessions.add_argument("action", nargs="?", choices=("list", "delete", "prune"), default="list")
+    sessions.add_argument("ids", nargs="*", metavar="ID", help="the sessions to delete")
+    sessions.add_argument("--status", choices=STATUSES)
+    sessions.add_argument("--owner")
+    sessions.add_argument("-n", type=int, default=50, help="how many to list (default: 50)")
+    sessions.add_argument(
+        "--days", type=float, default=30, help="prune finished sessions this old (default: 30)"
+    )
+
+    listing = command("list", "files:list_", "List the skills and agents", "folder", "json")
+    listing.add_argument("paths", nargs="*", metavar="PATH", help="files or folders to look in")
+    search = command("search", "files:search", "Find the best skills for a task", "folder", "json")
+    search.add_argument("query", nargs="+", metavar="QUERY")
+    search.add_argument("--in", dest="paths", action="append", metavar="DIR", help="look here")
+    search.add_argument("-n", type=int, default=5, metavar="K", help="how many (default: 5)")
+    search.add_argument(
+        "--semantic", action=BooleanOptionalAction,
+        help="search by meaning too (default: if the semantic extra is installed)",
+    )  # fmt: skip
+    check = command("check", "files:check", "Find mistakes in the files", "folder", "json")
+    check.add_argument("paths", nargs="*", metavar="PATH", help="files or folders to check")
+    check.add_argument("--strict", action="store_true", help="apply the Agent Skills specification")
+    init = command("init", "scaffold:init", "Start a project, a skill or an agent")
+    init.add_argument("words", nargs="*", metavar="[DIR | skill NAME | agent NAME]")
+    init.add_argument("-C", dest="folder", metavar="DIR", help="the project folder")
+    init.add_argument("--example", metavar="NAME", help="write out an example, such as purchase")
+
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in commands.choices:  # Flags may then stand between positional words.
+        return commands.choices[words[0]].parse_intermixed_args(words[1:])
+    return top.parse_args(words or ["--help"])
+
+
+def _folder(parser: ArgumentParser) -> None:
+    parser.add_argument("-C", dest="folder", metavar="DIR", help="the project folder (default: .)")
+    parser.add_argument(
+        "--trust", action="store_true", help="let the folder run its code and widen settings"
+    )
+
+
+def _launch(parser: ArgumentParser) -> None:
+    parser.add_argument("--agent", help="the main agent")
+    parser.add_argument("--model", help="the main agent's model, as provider:name")
+    _limits(parser)
+
+
+def _limits(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--limit", action="append", default=[], metavar="NAME=N", help="such as requests=1000"
+    )
+
+
+_GROUPS: dict[str, Callable[[ArgumentParser], object]] = {
+    "folder": _folder,
+    "launch": _launch,
+    "limits": _limits,
+    "id": lambda parser: parser.add_argument("session", metavar="ID"),
+    "request": lambda parser: parser.add_argument(
+        "request", nargs="?", metavar="REQUEST", help="may be left out when only one is open"
+    ),
+    "store": lambda parser: parser.add_argument(
+        "--store", help="default: $RETINUE_STORE, else a file in your state folder"
+    ),
+    "json": lambda parser: parser.add_argument(
+        "--json", action="store_true", help="print one JSON value, and nothing else"
+    ),
+}

@@ -1,0 +1,85 @@
+"""From flags, or from what a session stored, to a project and a session."""
+
+import asyncio
+import os
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from msgspec.structs import replace
+
+from retinue.cli.terminal import ask, at_terminal
+from retinue.errors import ConfigError, UnknownSession
+from retinue.project import Launch, Project
+from retinue.project.trust import remember_trust
+from retinue.runtime.limits import Limits
+from retinue.runtime.names import choices
+from retinue.session import Session
+from retinue.store import Store
+
+
+def launch_from_flags(options: Namespace, store: Store) -> Launch:
+    """A session that is continued keeps what it was started with, but for the flags given."""
+    folder = os.path.realpath(os.path.expanduser(options.folder or "."))
+    launch = Launch(folder)
+    if options.session:
+        with suppress(UnknownSession):
+            launch = Launch.of(asyncio.run(store.info(options.session)))
+    if options.folder and launch.folder != folder:
+        raise ConfigError(
+            f"Session {options.session} belongs to {launch.folder}. Drop -C, or use another id."
+        )
+    return replace(
+        launch,
+        agent=options.agent or launch.agent,
+        model=options.model or launch.model,
+        trust=options.trust or launch.trust,
+        limits=launch.limits | limit_flags(options),
+    )
+
+
+def stored_launch(options: Namespace, store: Store) -> Launch:
+    launch = Launch.of(asyncio.run(store.info(options.session)))
+    return replace(launch, limits=launch.limits | limit_flags(options))
+
+
+def limit_flags(options: Namespace) -> dict[str, Any]:
+    limits, known = {}, [field.name for field in fields(Limits)]
+    for flag in getattr(options, "limit", ()):
+        name, _, value = flag.partition("=")
+        if name not in known:
+            raise ConfigError(f"--limit {flag}: no such limit. {choices(name, known)}")
+        try:
+            limits[name] = int(value) if value.isdigit() else float(value)
+        except ValueError:
+            raise ConfigError(f"--limit {flag}: write a number, as in {name}=100.") from None
+    return limits
+
+
+def open_project(launch: Launch, *, may_ask: bool) -> Project:
+    project = Project.reopen(launch)
+    if may_ask and not project.trusted and project.files and project.ignored:
+        listed = "".join(f"  {item}\n" for item in project.ignored[:10])
+        with suppress(EOFError):
+            question = (
+                f"{project.base} wants to use:\n{listed}Trust this folder from now on? [y/N] "
+            )
+            if ask(question).lower() in ("y", "yes"):
+                remember_trust(project.base)
+                return Project.reopen(launch)
+    return project
+
+
+def open_session(
+    launch: Launch, session: str | None, store: Store, *, may_ask: bool = False
+) -> Session[Any]:
+    project = open_project(launch, may_ask=may_ask and at_terminal())
+    os.chdir(project.folder)  # Tools then see the same folder, whichever command runs them.
+    return project.session(
+        id=session,
+        store=store,
+        agent=launch.agent,
+        model=launch.model,
+        default_model=launch.chosen_model,
+    )

@@ -1,0 +1,79 @@
+"""Looking at stored sessions, and deleting them."""
+
+import asyncio
+import time
+from argparse import Namespace
+from datetime import timedelta
+
+import msgspec
+
+from retinue.cli.drawing import commands_for, describe, plain_line, tokens, tree_lines
+from retinue.cli.terminal import print_json, print_table, say
+from retinue.errors import ConfigError
+from retinue.result import result_of
+from retinue.runtime.history import History
+from retinue.store import Store
+from retinue.tree import CallTree
+
+
+def show(options: Namespace) -> int:
+    store = Store(options.store)
+    info = asyncio.run(store.info(options.session))
+    events = asyncio.run(store.events(options.session))
+    history = History()
+    history.extend(events)
+    result = result_of(info.id, history)
+    if options.json:
+        stored = {"info": info, "events": events, "status": info.status}
+        print_json(result.to_json() | msgspec.to_builtins(stored))
+        return 0
+    folder = f" in {info.origin['folder']}" if info.origin else ""
+    lines = [f"Session {info.id}: {info.status}, {info.agent}{folder}"]
+    for turn in CallTree(events).turns:
+        lines += ["", f"> {turn.arguments['prompt']}"]
+        lines += [plain_line(*row) for row in tree_lines(turn)]
+        if turn.outcome and turn.outcome.status == "done":
+            lines.append(turn.outcome.text)
+        usage = turn.total_usage()
+        lines.append(f"({usage.requests} model requests; tokens: {tokens(usage)})")
+    for request in result.pending:
+        lines += ["", describe(request), commands_for(request, info.id, options.store)]
+    say("\n".join(lines))
+    return 0
+
+
+def manage(options: Namespace) -> int:
+    if bool(options.ids) != (options.action == "delete"):
+        raise ConfigError("Ids go with delete, as in: retinue sessions delete ID")
+    if options.action != "list" and (options.owner or options.status):
+        raise ConfigError("--owner and --status only go with listing.")
+    store = Store(options.store)
+    if options.action == "list":
+        return _list(store, options)
+    for session in options.ids:
+        asyncio.run(store.delete(session))
+    deleted = len(options.ids)
+    if options.action == "prune":
+        if not 0 <= options.days < 1e6:
+            raise ConfigError("--days must be zero or more.")
+        deleted = asyncio.run(store.prune(timedelta(days=options.days)))
+    if options.json:
+        print_json({"deleted": deleted})
+    else:
+        say(f"Sessions deleted: {deleted}.")
+    return 0
+
+
+def _list(store: Store, options: Namespace) -> int:
+    found = asyncio.run(store.sessions(owner=options.owner, status=options.status, limit=options.n))
+    if options.json:
+        print_json([{"session": info.id} | msgspec.to_builtins(info) for info in found])
+    elif not found:
+        say("No sessions.")
+    else:
+        rows = [
+            (i.id, i.status, time.strftime("%F %H:%M", time.localtime(i.updated)), i.agent, i.title)
+            for i in found
+        ]
+        print_table([("ID", "STATUS", "UPDATED", "AGENT", "FIRST MESSAGE"), *rows])
+    return 0

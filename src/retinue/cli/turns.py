@@ -1,0 +1,211 @@
+"""The commands that move a session on: run, approve, deny, answer, resume and cancel."""
+
+import asyncio
+import os
+import shlex
+import signal
+import sys
+import termios
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from retinue.cli.drawing import commands_for, describe
+from retinue.cli.opening import launch_from_flags, open_session, stored_launch
+from retinue.cli.terminal import ask, at_terminal, complain, output_reserved, print_json, say
+from retinue.errors import ConfigError, RequestError, UnknownSession
+from retinue.events import Request
+from retinue.messages import Json, as_text, json_object
+from retinue.result import Result
+from retinue.runtime.agent import Agent
+from retinue.session import Session
+from retinue.store import Store
+
+EXIT = {"done": 0, "failed": 1, "cancelled": 1, "paused": 3, "limited": 4}
+MAX_PROMPT = 2**24
+Action = Callable[[Session[Any]], Awaitable[Result[Any]]]
+
+
+def run(options: Namespace) -> int:
+    prompt = " ".join(options.prompt)
+    if prompt in ("", "-") and not sys.stdin.isatty():
+        piped = sys.stdin.buffer.read(MAX_PROMPT + 1)
+        if len(piped) > MAX_PROMPT:
+            raise ConfigError("The prompt is over 16 MB. Give the agent a file to read instead.")
+        prompt = piped.decode("utf-8-sig", "replace").strip()
+    if not prompt.strip():
+        raise ConfigError('Give a prompt, as in: retinue run "Buy a desk lamp"')
+    store = Store(options.store)
+    launch = launch_from_flags(options, store)
+    return _carry_out(
+        options,
+        lambda: open_session(launch, options.session, store, may_ask=not options.json),
+        lambda session: session.send(prompt),
+    )
+
+
+def approve(options: Namespace) -> int:
+    changes = None if options.args is None else _changes(options.args)
+    return _go_on(options, lambda session: _approve(session, options.request, changes))
+
+
+def deny(options: Namespace) -> int:
+    return _go_on(options, lambda session: session.deny(options.request, options.reason))
+
+
+def answer(options: Namespace) -> int:
+    return _go_on(options, lambda session: session.answer(options.request, options.text))
+
+
+def resume(options: Namespace) -> int:
+    return _go_on(options, Session.resume)
+
+
+def cancel(options: Namespace) -> int:
+    """Cancelling runs nothing, so it also works where the agent cannot be rebuilt."""
+    session = Session(Agent("unused"), id=options.session, store=options.store)
+    result = asyncio.run(session.cancel())
+    if options.json:
+        print_json(result.to_json())
+    else:
+        complain(f"Session {session.id} is {result.status}.")
+    return EXIT[result.status]
+
+
+def _changes(text: str) -> Json:
+    if (changes := json_object(text)) is None:
+        raise ConfigError("""Give the arguments as a JSON object, such as '{"price": 20}'.""")
+    return changes
+
+
+async def _approve(
+    session: Session[Any], request_id: str | None, changes: Json | None
+) -> Result[Any]:
+    """The arguments that are not named stay as they were."""
+    if changes is not None:
+        matches = [r for r in await session.pending() if request_id in (None, r.id)]
+        if len(matches) == 1:
+            request_id, changes = matches[0].id, matches[0].arguments | changes
+    return await session.approve(request_id, changes)
+
+
+def _go_on(options: Namespace, action: Action) -> int:
+    store = Store(options.store)
+    launch = stored_launch(options, store)
+
+    def reopen() -> Session[Any]:
+        try:
+            return open_session(launch, options.session, store)
+        except ConfigError as error:
+            raise ConfigError(f"Session {options.session} cannot be rebuilt. {error}") from None
+
+    return _carry_out(options, reopen, action)
+
+
+def _carry_out(options: Namespace, opener: Callable[[], Session[Any]], action: Action) -> int:
+    interactive = at_terminal() and not options.json
+    store = options.store and os.path.abspath(os.path.expanduser(options.store))
+    with output_reserved():
+        session = opener()
+        result = asyncio.run(_until_rest(session, action, interactive))
+        with suppress(EOFError, KeyboardInterrupt):
+            while interactive and result.pending and (chosen := _choose(result.pending[0])):
+                try:
+                    result = asyncio.run(_until_rest(session, chosen, interactive))
+                except RequestError as error:
+                    complain(str(error))
+                    result = asyncio.run(session.result())
+    _report(result, store)
+    if options.json:
+        print_json(result.to_json())
+    elif result.output is not None:
+        say(as_text(result.to_json()["output"]))
+    return EXIT[result.status]
+
+
+def _report(result: Result[Any], store: str | None) -> None:
+    for denial in result.denied:
+        complain(f"Denied: {denial.tool} {as_text(denial.arguments)[:300]}. {denial.reason}")
+    for request in result.pending:
+        complain(f"Paused. {describe(request)}\n{commands_for(request, result.session, store)}")
+    session = shlex.quote(result.session)
+    if result.status == "paused" and not result.pending:
+        complain(f"Suspended. To go on: retinue resume {session}")
+    elif result.error:
+        complain(f"Session {session} is {result.status}. {result.error}")
+
+
+async def _until_rest(session: Session[Any], action: Action, live: bool) -> Result[Any]:
+    """Ctrl-C cancels the turn, and SIGTERM suspends it. A second signal ends the process."""
+    loop, stopping = asyncio.get_running_loop(), list[asyncio.Task[None]]()
+
+    async def stop(number: int) -> None:
+        loop.remove_signal_handler(number)
+        signal.signal(number, signal.SIG_DFL)
+        with suppress(UnknownSession):
+            await (session.cancel() if number == signal.SIGINT else session.suspend())
+
+    def on_signal(number: int) -> None:
+        stopping.append(loop.create_task(stop(number)))
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal, number)
+    try:
+        return await (_watch(session, action) if live else action(session))
+    finally:
+        await asyncio.gather(*stopping)
+
+
+async def _watch(session: Session[Any], action: Action) -> Result[Any]:
+    from retinue.cli.live import LiveView
+
+    try:
+        view = LiveView(await session.events())
+    except UnknownSession:
+        view = LiveView([])
+
+    async def redraw() -> None:
+        while True:
+            view.refresh()
+            await asyncio.sleep(0.1)
+
+    if session.model.provider != "local":  # That one first prints its own progress.
+        view.start()
+    work, drawing = asyncio.ensure_future(action(session)), asyncio.create_task(redraw())
+    try:
+        async for event in session.stream(work):
+            view.apply(event)
+    finally:
+        drawing.cancel()
+        view.stop()
+    view.print_tree()
+    return work.result()
+
+
+def _choose(request: Request) -> Action | None:
+    """Ask at the terminal. None leaves the request for later."""
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead answers nothing.
+    complain(describe(request))
+    if request.kind == "question":
+        text = ask("Your answer (empty for later): ")
+        return (lambda session: session.answer(request.id, text)) if text else None
+    question = {
+        "approval": "Approve? [y]es, [n]o, [e]dit, [l]ater: ",
+        "unknown-outcome": "Run it again? [y]es, [n]o, [a]nswer with its result, [l]ater: ",
+    }[request.kind]
+    while True:
+        match ask(question).lower(), request.kind:
+            case "y" | "yes", _:
+                return lambda session: session.approve(request.id)
+            case "n" | "no", _:
+                return partial(Session.deny, request=request.id, reason=ask("Why (optional)? "))
+            case "e" | "edit", "approval":
+                if (changes := json_object(ask("Arguments to change, as JSON: "))) is not None:
+                    return partial(_approve, request_id=request.id, changes=changes)
+                complain("""That is not a JSON object, such as {"price": 20}.""")
+            case "a" | "answer", "unknown-outcome":
+                return partial(Session.answer, request=request.id, text=ask("Its result: "))
+            case "l" | "later", _:
+                return None

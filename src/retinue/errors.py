@@ -1,0 +1,66 @@
+"""Every error that retinue raises on purpose.
+
+RetinueError
+  ConfigError         the set-up is wrong: a file, a name, a setting, a missing extra
+  StoreError          the journal cannot be read or written
+    LeaseLost
+  UnknownSession
+  RequestError        an answer was not taken, and nothing changed
+    UnknownRequest, AlreadyAnswered, InvalidAnswer
+  ModelError          a provider failed, after any retries
+  LimitReached
+  ToolError           raised by a tool, to tell the model what went wrong
+"""
+
+
+class RetinueError(Exception):
+    """The base of retinue's errors. The message names the cause and the mend."""
+
+
+class ConfigError(RetinueError, ValueError):
+    """A definition or a setting is wrong."""
+
+
+class StoreError(RetinueError):
+    """The journal cannot be read or written."""
+
+
+class LeaseLost(StoreError):
+    """Another process took the session over, so this one may store nothing more."""
+
+
+class UnknownSession(RetinueError, LookupError):
+    """The store holds no such session, or it is another owner's."""
+
+
+class RequestError(RetinueError):
+    """An answer was not taken."""
+
+
+class UnknownRequest(RequestError, LookupError):
+    """The session has no such request."""
+
+
+class AlreadyAnswered(RequestError):
+    """The request was settled or withdrawn before this answer came."""
+
+
+class InvalidAnswer(RequestError, ValueError):
+    """The answer does not fit the request, which stays open."""
+
+
+class ModelError(RetinueError):
+    """A model request failed."""
+
+    def __init__(self, message: str, *, retryable: bool = False, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class LimitReached(RetinueError):
+    """The turn has used up one of its limits."""
+
+
+class ToolError(RetinueError):
+    """Raise this in a tool to give the model exactly this message as an error result."""

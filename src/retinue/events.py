@@ -1,0 +1,213 @@
+"""The one stream of a session: what the journal stores, and the deltas that it does not.
+
+These classes are the journal's format. A field may be added with a default; any other change
+needs a new format version and a migration.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from retinue.messages import Json, Reply, as_text
+
+Status = Literal["done", "paused", "limited", "failed", "cancelled"]
+RequestKind = Literal["approval", "question", "unknown-outcome"]
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """How a call ended."""
+
+    value: Any = ""
+    """What it gave, as JSON data. For an agent that did not finish, its partial text."""
+    status: Literal["done", "failed", "denied", "refused", "limited", "cancelled", "unknown"] = (
+        "done"
+    )
+    note: str = ""
+    """What the caller is told ahead of the value, such as the cause of a failure."""
+
+    @property
+    def text(self) -> str:
+        value = "Done." if self.value is None else as_text(self.value)
+        return f"{self.note}\n\n{value}" if self.note and value else self.note or value
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """Something that only the operator can settle."""
+
+    id: str
+    kind: RequestKind
+    agent: str
+    tool: str
+    arguments: Json
+    path: str
+    message: str = ""
+    """The question, or why approval is needed."""
+
+
+class Answer(Struct, frozen=True, omit_defaults=True, tag=True):
+    """The operator's word on a request."""
+
+    token: str
+    """Tells its sender whether it was this answer that counted."""
+    request: str
+    verdict: Literal["approve", "deny", "answer"]
+    text: str = ""
+    arguments: Json | None = None
+
+
+class Event(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
+    """Something that happened in the call at `path`, such as `turn.3/payment.1/pay.1`."""
+
+    path: str
+    seq: int = 0
+    """Its place in the journal, from 1. A delta is not stored, and has 0."""
+    time: float = 0.0
+
+    @property
+    def parent(self) -> str:
+        """The path of the call that started this one; empty for a turn."""
+        return self.path.rpartition("/")[0]
+
+
+class TurnStarted(Event):
+    agent: str
+    prompt: str
+    token: str
+
+
+class TurnFinished(Event):
+    outcome: Outcome
+    resumable: bool = False
+    """It stopped on a provider's failure or at a limit, so `resume` may try again."""
+
+
+class TurnReopened(Event):
+    pass
+
+
+class MessageQueued(Event):
+    """A message came while a turn ran. It starts a turn of its own when that one ends."""
+
+    prompt: str
+    token: str
+
+
+class CallMade(Event):
+    """Python code made a call. A model's calls are in its reply instead."""
+
+    tool: str
+    arguments: Json
+
+
+class CallStarted(Event):
+    tool: str
+    arguments: Json
+    kind: Literal["read", "effect", "agent", "flow"]
+    """Only an `effect` is unsafe to run again."""
+
+
+class CallFinished(Event):
+    tool: str
+    outcome: Outcome
+
+
+class MessageAdded(Event):
+    """Text for an agent to read: its task, or a correction of its last answer."""
+
+    text: str
+    source: Literal["task", "correction"] = "task"
+
+
+class PrefixSet(Event):
+    """The system prompt and tools of the requests from here on."""
+
+    digest: int
+    instructions: str | None = None
+    """The text of computed instructions, which stands for the rest of the turn."""
+
+
+class ModelReplied(Event):
+    agent: str
+    reply: Reply
+
+
+class Asked(Event):
+    request: Request
+    key: str
+    """Which of its call's questions this is."""
+
+
+class Answered(Event):
+    answer: Answer
+
+
+class AnswerRejected(Event):
+    """The answer did not fit, so the request is open again."""
+
+    request: str
+    reason: str
+
+
+class Claimed(Event):
+    """This call is the turn's first with these arguments, for a tool that runs once."""
+
+    key: str
+
+
+class Marked(Event):
+    """The thread has gained something that lasts, such as an active skill."""
+
+    key: str
+
+
+class StateChanged(Event):
+    values: Json
+    removed: tuple[str, ...] = ()
+
+
+class TextDelta(Event):
+    text: str
+
+
+class ReasoningDelta(Event):
+    text: str
+
+
+class Retrying(Event):
+    """A model request failed and will be made again. Discard the deltas that it sent."""
+
+    reason: str
+    delay: float
+
+
+StoredEvent = (
+    TurnStarted
+    | TurnFinished
+    | TurnReopened
+    | MessageQueued
+    | CallMade
+    | CallStarted
+    | CallFinished
+    | MessageAdded
+    | PrefixSet
+    | ModelReplied
+    | Asked
+    | Answered
+    | AnswerRejected
+    | Claimed
+    | Marked
+    | StateChanged
+)
+
+
+class Send(Struct, frozen=True, tag=True):
+    token: str
+    prompt: str
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    pass
+
+
+Post = Send | Answer | Cancel
+"""What anyone may put in a session's inbox."""

@@ -1,0 +1,37 @@
+"""Storage: one append-only journal for each session."""
+
+import os
+
+from retinue.errors import ConfigError
+from retinue.journal.base import Journal, Profile, SessionInfo, StoredStatus
+from retinue.journal.lease import Lease, acquire
+from retinue.journal.sqlite import SqliteJournal
+
+__all__ = [
+    "Journal",
+    "Lease",
+    "Profile",
+    "SessionInfo",
+    "StoredStatus",
+    "acquire",
+    "default_location",
+    "open_journal",
+]
+
+
+def default_location() -> str:
+    """`$RETINUE_STORE`, else a file in the user's state folder."""
+    if location := os.environ.get("RETINUE_STORE"):
+        return location
+    import platformdirs
+
+    return os.path.join(platformdirs.user_state_dir("retinue"), "sessions.sqlite")
+
+
+def open_journal(location: str) -> Journal:
+    scheme, is_url, _ = location.partition("://")
+    if is_url:
+        raise ConfigError(
+            f"A {scheme}:// store is not supported. Give the path of a SQLite file, or :memory:."
+        )
+    return SqliteJournal.shared(location)

@@ -1,0 +1,127 @@
+"""What every kind of store provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from retinue.errors import StoreError
+from retinue.events import Event, Post, Status, StoredEvent
+from retinue.messages import Json
+
+StoredStatus = Status | Literal["running", "interrupted"]
+Mail = list[tuple[int, Post]]
+"""Posts from an inbox, each with its rising number."""
+
+encode = msgspec.json.Encoder().encode
+decode_post: Callable[[bytes], Post] = msgspec.json.Decoder(Post).decode
+_decode_event = msgspec.json.Decoder(StoredEvent).decode
+
+
+def decode_events(session: str, bodies: Sequence[bytes], after: int, least: int) -> list[Event]:
+    """Decode the events after a cursor, refusing a journal that has lost any."""
+    mend = "Restore the store from a backup, or delete the session."
+    try:
+        events: list[Event] = [_decode_event(body) for body in bodies]
+    except msgspec.DecodeError as error:
+        raise StoreError(f"Session {session} holds an unreadable event: {error}. {mend}") from None
+    end = after + len(events)
+    if end < least or (events and events[-1].seq != end):
+        raise StoreError(f"Session {session} is damaged: some of its events are gone. {mend}")
+    return events
+
+
+class Profile(Struct, frozen=True):
+    """What is stored about a session when it starts."""
+
+    agent: str
+    owner: str | None = None
+    metadata: Json = {}
+    origin: Json = {}
+    """How to rebuild the agent, for a session that a project folder started."""
+
+
+class SessionInfo(Profile, frozen=True, kw_only=True):
+    id: str
+    title: str
+    """The start of its first message."""
+    status: StoredStatus
+    """`interrupted` is a turn whose process died or was suspended; `resume` goes on with it."""
+    created: float
+    updated: float
+
+
+class Grant(Struct, frozen=True, gc=False):
+    """Names one holding of a session's lease."""
+
+    key: int
+    epoch: int
+    was_paused: bool = False
+    """Its last holder left it with every open call waiting."""
+
+
+class Write(Struct):
+    """One session's share of a group commit."""
+
+    grant: Grant
+    first: int
+    """The sequence number of the first body."""
+    bodies: list[bytes]
+    taken: int
+    """Posts up to this number are deleted, along with the storing of what they caused."""
+    release: StoredStatus | None = None
+    """Give the lease up with this status, unless the inbox holds more."""
+    force: bool = False
+    """Give it up whatever the inbox holds."""
+
+
+class Journal(ABC):
+    """A store of sessions: events, one lease each, and an inbox that anyone may post to.
+
+    Wherever a method takes an owner, another owner's session is treated as missing.
+    """
+
+    @abstractmethod
+    async def acquire(
+        self, session: str, profile: Profile, after: int, post: Post | None
+    ) -> tuple[Grant | None, list[Event], Mail]:
+        """Take the lease if it is free, else put `post` in the inbox; and read after a cursor.
+
+        Only a `Send` creates a session.
+        """
+
+    @abstractmethod
+    async def write(self, writes: Sequence[Write], sync: bool) -> list[Mail | None]:
+        """Store the writes in one transaction; with `sync`, safe from a power cut.
+
+        Each gets None if its epoch is stale, else the posts that stopped its release.
+        """
+
+    @abstractmethod
+    async def inbox(self, keys: Sequence[int]) -> dict[int, Mail]:
+        """The waiting posts of these sessions."""
+
+    @abstractmethod
+    def forget(self, grant: Grant) -> None:
+        """This process no longer uses the lease, whether or not it could store that."""
+
+    @abstractmethod
+    async def read(self, session: str, owner: str | None, after: int) -> list[Event]: ...
+
+    @abstractmethod
+    async def info(self, session: str, owner: str | None) -> SessionInfo: ...
+
+    @abstractmethod
+    async def sessions(
+        self, owner: str | None, status: StoredStatus | None, limit: int
+    ) -> list[SessionInfo]:
+        """The most recently changed first."""
+
+    @abstractmethod
+    async def delete(self, session: str) -> None: ...
+
+    @abstractmethod
+    async def prune(self, before: float) -> int:
+        """Delete the finished sessions that last changed before a time, and count them."""

@@ -1,0 +1,173 @@
+"""One SQLite file as a process sees it: its connections, its format and its live leases."""
+
+import asyncio
+import fcntl
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from retinue.errors import StoreError
+
+T = TypeVar("T")
+
+MEMORY = ":memory:"
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"rtnu")
+BUSY_SECONDS = 30
+
+SCHEMA = (
+    """CREATE TABLE sessions (
+        key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT,
+        status TEXT NOT NULL, epoch INTEGER NOT NULL, length INTEGER NOT NULL,
+        created REAL NOT NULL, updated REAL NOT NULL, title TEXT NOT NULL,
+        profile TEXT NOT NULL)""",
+    "CREATE INDEX sessions_by_time ON sessions (updated)",
+    "CREATE INDEX sessions_by_owner ON sessions (owner, updated) WHERE owner IS NOT NULL",
+    # A place is the session's key times 2**32 plus the sequence number, so no index is needed.
+    "CREATE TABLE events (place INTEGER PRIMARY KEY, body BLOB NOT NULL)",
+    """CREATE TABLE inbox (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, key INTEGER NOT NULL, body BLOB NOT NULL)""",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+MENDS = {
+    sqlite3.SQLITE_BUSY: "Another program keeps it locked; stop that program and try again.",
+    sqlite3.SQLITE_FULL: "Free some disk space, then resume the session.",
+    sqlite3.SQLITE_READONLY: "Make the file and its folder writable.",
+    sqlite3.SQLITE_NOTADB: "It is not a retinue store; choose another path.",
+    sqlite3.SQLITE_CORRUPT: "Restore it from a backup, or try `sqlite3 FILE .recover`.",
+}
+
+
+def store_error(path: str, error: sqlite3.Error | OSError) -> StoreError:
+    mend = MENDS.get(_code(error), "Check the path, its permissions and the disk's free space.")
+    return StoreError(f"The store {path} cannot be used: {error}. {mend}")
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+class _Connection:
+    def __init__(self, path: str, timeout: float, synchronous: str) -> None:
+        self.lock = threading.Lock()
+        self.db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        self.db.execute(f"PRAGMA synchronous = {synchronous}")
+        self.db.execute(f"PRAGMA busy_timeout = {timeout * 1000}")
+
+    def __del__(self) -> None:
+        if hasattr(self, "db"):
+            self.db.close()
+
+    def transact(self, work: Callable[[sqlite3.Connection], T], write: bool) -> T:
+        with self.lock:
+            self.db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            try:
+                result = work(self.db)
+                self.db.execute("COMMIT")
+            except BaseException:
+                self.db.rollback()
+                raise
+            return result
+
+
+class Database:
+    """Transactions run on the event loop if they need not wait, and else in a thread.
+
+    A commit to the write-ahead log takes less CPU than the hop to a thread would.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._held: set[tuple[int, int]] = set()
+        self._locks: int | None = None
+        self._patient = self._quick = _Connection(path, BUSY_SECONDS, "FULL")
+        if self._patient.transact(self._is_blank, write=False):
+            self._create()
+        if path != MEMORY:
+            self._quick = _Connection(path, 0, "NORMAL")
+            self._locks = os.open(f"{path}-leases", os.O_RDWR | os.O_CREAT, os.stat(path).st_mode)
+
+    def __del__(self) -> None:
+        if self._locks is not None:
+            os.close(self._locks)
+
+    async def run(
+        self, work: Callable[[sqlite3.Connection], T], *, write: bool = False, slow: bool = False
+    ) -> T:
+        """Run a transaction. A `slow` one runs in a thread, and its commit is synced to disk."""
+        try:
+            if not slow:
+                try:
+                    return self._quick.transact(work, write)
+                except sqlite3.OperationalError as error:
+                    if _code(error) != sqlite3.SQLITE_BUSY:
+                        raise
+            loop = asyncio.get_running_loop()
+            done = loop.run_in_executor(None, self._patient.transact, work, write)
+            try:
+                return await asyncio.shield(done)
+            except asyncio.CancelledError:
+                await asyncio.wait([done])  # The caller can then undo what the thread did.
+                raise
+        except (sqlite3.Error, OSError) as error:
+            raise store_error(self.path, error) from error
+
+    # A lease is alive while its holder locks one byte of a side file. The system drops that lock
+    # when the process dies, so no clock or process id is involved.
+
+    def hold(self, key: int, epoch: int) -> None:
+        self._lock(key, epoch, fcntl.LOCK_EX)
+        self._held.add((key, epoch))
+
+    def let_go(self, key: int, epoch: int) -> None:
+        self._held.discard((key, epoch))
+        self._lock(key, epoch, fcntl.LOCK_UN)
+
+    def is_held(self, key: int, epoch: int) -> bool:
+        if (key, epoch) in self._held:
+            return True
+        try:
+            self._lock(key, epoch, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return True
+        self._lock(key, epoch, fcntl.LOCK_UN)
+        return False
+
+    def _lock(self, key: int, epoch: int, how: int) -> None:
+        if self._locks is not None:
+            fcntl.lockf(self._locks, how, 1, (epoch % 2**20 << 40) + key)
+
+    def _is_blank(self, db: sqlite3.Connection) -> bool:
+        (application,) = db.execute("PRAGMA application_id").fetchone()
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if application != APPLICATION_ID:
+            if db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                raise StoreError(f"{self.path} is another program's database. Choose another path.")
+            return True
+        if version > FORMAT:
+            raise StoreError(
+                f"The store {self.path} has format {version}, and this retinue reads up to "
+                f"{FORMAT}. Upgrade retinue."
+            )
+        return False
+
+    def _create(self) -> None:
+        def create(db: sqlite3.Connection) -> None:
+            if self._is_blank(db):  # Another process may have got there first.
+                for statement in SCHEMA:
+                    db.execute(statement)
+
+        # This pragma does not wait for a lock, as statements do.
+        for _ in range(BUSY_SECONDS * 100):
+            try:
+                self._patient.db.execute("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:
+                if _code(error) != sqlite3.SQLITE_BUSY:
+                    raise
+                time.sleep(0.01)
+        self._patient.transact(create, write=True)

@@ -1,0 +1,179 @@
+"""Writing a session: buffered appends under a lease, committed in groups."""
+
+import asyncio
+from collections.abc import Callable
+
+from retinue.errors import LeaseLost, StoreError
+from retinue.events import Event, Post
+from retinue.journal.base import Grant, Journal, Mail, Profile, StoredStatus, Write, encode
+
+TICK = 0.05
+"""Seconds between looks at the inbox, and the longest that an append stays unwritten."""
+
+_writers: "dict[tuple[Journal, asyncio.AbstractEventLoop], _Writer]" = {}
+
+
+async def acquire(
+    journal: Journal, session: str, profile: Profile, after: int, post: Post | None
+) -> "tuple[Lease | None, list[Event]]":
+    """The lease, or None with `post` left for its holder; and the events after a cursor."""
+    grant, events, mail = await journal.acquire(session, profile, after, post)
+    if grant is None:
+        return None, events
+    place = (journal, asyncio.get_running_loop())
+    writer = _writers.get(place) or _writers.setdefault(place, _Writer(*place))
+    lease = writer.leases[grant] = Lease(writer, session, grant, after + len(events))
+    lease.receive(mail)
+    return lease, events
+
+
+class Lease:
+    """The right to write one session."""
+
+    def __init__(self, writer: "_Writer", session: str, grant: Grant, length: int) -> None:
+        self._writer, self.session, self.grant = writer, session, grant
+        self.length = self.committed = length
+        self.held = True
+        self.error: StoreError | None = None
+        self.mail: list[Post] = []
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when mail comes or the lease breaks."""
+        self._read = self._taken = 0
+
+    def append(self, event: Event) -> None:
+        if not self.held:
+            raise self._loss()
+        event.seq = self.length + 1
+        body = encode(event)
+        self._next_write().bodies.append(body)
+        self.length += 1
+
+    async def commit(self, *, sync: bool = False) -> None:
+        """Store what was appended. With `sync`, it also survives a power cut."""
+        length = self.length
+        if self.held and self.committed < length:
+            await self._writer.flush(sync)
+        if self.committed < length:
+            raise self._loss()
+
+    async def release(self, status: StoredStatus, *, force: bool = False) -> bool:
+        """Commit and let go. Unless forced, it keeps the lease if the inbox holds more."""
+        if self.held:
+            write = self._next_write()
+            write.release, write.force = status, force
+            await self._writer.flush(False)
+        if self.error:
+            raise self.error
+        return not self.held
+
+    def receive(self, mail: Mail) -> None:
+        for number, post in mail:
+            if number > self._read:
+                self._read = number
+                self.mail.append(post)
+                self.on_change()
+
+    def take_mail(self) -> list[Post]:
+        """The caller must append what the posts cause before it awaits anything."""
+        mail, self.mail = self.mail, []
+        self._next_write().taken = self._taken = self._read
+        return mail
+
+    def _loss(self) -> StoreError:
+        return self.error or LeaseLost(f"This process has let session {self.session} go.")
+
+    def _next_write(self) -> Write:
+        writes = self._writer.writes
+        if (write := writes.get(self)) is None:
+            write = writes[self] = Write(self.grant, self.length + 1, [], self._taken)
+        return write
+
+
+class _Writer:
+    """Group commit and inbox polling for the leases of one event loop. It ends with the last."""
+
+    def __init__(self, journal: Journal, loop: asyncio.AbstractEventLoop) -> None:
+        self._journal, self._loop = journal, loop
+        self.leases: dict[Grant, Lease] = {}
+        self.writes: dict[Lease, Write] = {}
+        self._waiters: list[asyncio.Future[None]] = []
+        self._sync = self._due = False
+        self._wake: asyncio.Future[None] = loop.create_future()
+        self._timer = loop.call_later(TICK, self._tick)
+        self._task = loop.create_task(self._serve())
+
+    def flush(self, sync: bool) -> "asyncio.Future[None]":
+        """Done after the next commit, which follows any that is under way."""
+        self._sync |= sync
+        self._waiters.append(done := self._loop.create_future())
+        if not self._wake.done():
+            self._wake.set_result(None)
+        return done
+
+    def _tick(self) -> None:
+        self._due = True
+        self._timer = self._loop.call_later(TICK, self._tick)
+        if not self._wake.done():
+            self._wake.set_result(None)
+
+    async def _serve(self) -> None:
+        waiters: list[asyncio.Future[None]] = []
+        try:
+            while self.leases:
+                await self._wake
+                self._wake = self._loop.create_future()
+                waiters, self._waiters = self._waiters, []
+                await self._commit()
+                _settle(waiters)
+                if self._due:
+                    self._due = False
+                    await self._poll()
+        finally:
+            del _writers[self._journal, self._loop]
+            self._timer.cancel()
+            for lease in list(self.leases.values()):  # Only if the loop is shutting down.
+                self._drop(lease, StoreError("The event loop closed while the session ran."))
+            _settle(waiters + self._waiters)
+
+    async def _commit(self) -> None:
+        batch = {lease: write for lease, write in self.writes.items() if lease.held}
+        sync, self._sync, self.writes = self._sync, False, {}
+        if not batch:
+            return
+        try:
+            receipts = await self._journal.write(list(batch.values()), sync)
+        except StoreError as error:
+            for lease in batch:
+                self._drop(lease, error)
+            return
+        for (lease, write), mail in zip(batch.items(), receipts, strict=True):
+            if mail is None:
+                self._drop(lease, LeaseLost(f"Another process took session {lease.session} over."))
+                continue
+            lease.committed += len(write.bodies)
+            if mail:
+                lease.receive(mail)
+            elif write.release:
+                self._drop(lease, None)
+
+    async def _poll(self) -> None:
+        try:
+            inbox = await self._journal.inbox([grant.key for grant in self.leases])
+        except StoreError:
+            return  # The next commit reports a store that stays broken.
+        if inbox:
+            for grant, lease in self.leases.items():
+                lease.receive(inbox.get(grant.key, []))
+
+    def _drop(self, lease: Lease, error: StoreError | None) -> None:
+        del self.leases[lease.grant]
+        self._journal.forget(lease.grant)
+        lease.held, lease.error = False, error
+        if error:
+            lease.on_change()
+
+
+def _settle(waiters: "list[asyncio.Future[None]]") -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

@@ -1,0 +1,257 @@
+"""The journal on SQLite."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from retinue.errors import StoreError, UnknownSession
+from retinue.events import Event, Post, Send
+from retinue.journal.base import (
+    Grant,
+    Journal,
+    Mail,
+    Profile,
+    SessionInfo,
+    StoredStatus,
+    Write,
+    decode_events,
+    decode_post,
+    encode,
+)
+from retinue.journal.database import MEMORY, Database, store_error
+
+SPAN = 2**32
+"""The places in the events table that belong to one session."""
+INFO = "SELECT key, epoch, status, id, title, created, updated, profile FROM sessions"
+
+# A process opens a file once, since closing any descriptor of it would drop all its locks.
+_opening = threading.Lock()
+_open: "WeakValueDictionary[tuple[int, ...], SqliteJournal]" = WeakValueDictionary()
+_recent: "deque[SqliteJournal]" = deque(maxlen=4)
+_in_memory: "list[SqliteJournal]" = []
+
+
+def _identity(location: str) -> tuple[int, ...]:
+    """Tells a file from one that replaced it, and a forked process from its parent."""
+    try:
+        stat = os.stat(location)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(location) or ".", mode=0o700, exist_ok=True)
+        os.close(os.open(location, os.O_WRONLY | os.O_CREAT, 0o600))
+        stat = os.stat(location)
+    return os.getpid(), stat.st_dev, stat.st_ino
+
+
+class SqliteJournal(Journal):
+    def __init__(self, path: str) -> None:
+        self._database = Database(path)
+
+    @classmethod
+    def shared(cls, location: str) -> "SqliteJournal":
+        """This process's journal on a file, which is created, private to its user, if missing."""
+        with _opening:
+            if location == MEMORY:
+                if not _in_memory:
+                    _in_memory.append(cls(MEMORY))
+                return _in_memory[0]
+            location = os.path.expanduser(location)
+            try:
+                identity = _identity(location)
+                if (journal := _open.get(identity)) is None:
+                    journal = _open[identity] = cls(os.path.realpath(location))
+                    _recent.append(journal)
+            except (sqlite3.Error, OSError) as error:
+                raise store_error(location, error) from error
+            return journal
+
+    async def acquire(
+        self, session: str, profile: Profile, after: int, post: Post | None
+    ) -> tuple[Grant | None, list[Event], Mail]:
+        granted: list[Grant] = []
+
+        def hold(grant: Grant) -> Grant:
+            self._database.hold(grant.key, grant.epoch)
+            granted.append(grant)
+            return grant
+
+        def work(db: sqlite3.Connection) -> tuple[Grant | None, list[Event], Mail]:
+            now = time.time()
+            if isinstance(post, Send) and not after:
+                added = db.execute(
+                    "INSERT OR IGNORE INTO sessions "
+                    "VALUES (NULL, ?, ?, 'running', 1, 0, ?, ?, ?, ?)",
+                    (session, profile.owner, now, now, post.prompt[:200], encode(profile).decode()),
+                )
+                if added.rowcount and added.lastrowid:
+                    return hold(Grant(added.lastrowid, 1)), [], []
+            key, epoch, status, length = self._find(db, session, profile.owner)
+            events = _events(db, session, key, after, length)
+            if isinstance(post, Send) and profile.origin:
+                db.execute(
+                    "UPDATE sessions SET profile = json_set(profile, '$.origin', json(?)) "
+                    "WHERE key = ?",
+                    (encode(profile.origin).decode(), key),
+                )
+            if status == "running" and self._database.is_held(key, epoch):
+                if post:
+                    db.execute("INSERT INTO inbox VALUES (NULL, ?, ?)", (key, encode(post)))
+                return None, events, []
+            db.execute(
+                "UPDATE sessions SET status = 'running', epoch = ? WHERE key = ?", (epoch + 1, key)
+            )
+            return hold(Grant(key, epoch + 1, status == "paused")), events, _mail(db, key)
+
+        try:
+            return await self._database.run(work, write=True)
+        except BaseException:
+            for grant in granted:
+                self.forget(grant)
+            raise
+
+    async def write(self, writes: Sequence[Write], sync: bool) -> list[Mail | None]:
+        return await self._database.run(
+            lambda db: [_write(db, write) for write in writes], write=True, slow=sync
+        )
+
+    async def inbox(self, keys: Sequence[int]) -> dict[int, Mail]:
+        def work(db: sqlite3.Connection) -> dict[int, Mail]:
+            posted = {key for (key,) in db.execute("SELECT key FROM inbox")}
+            return {key: _mail(db, key) for key in posted.intersection(keys)}
+
+        return await self._database.run(work)
+
+    def forget(self, grant: Grant) -> None:
+        self._database.let_go(grant.key, grant.epoch)
+
+    async def read(self, session: str, owner: str | None, after: int) -> list[Event]:
+        def work(db: sqlite3.Connection) -> list[Event]:
+            key, _, _, length = self._find(db, session, owner)
+            return _events(db, session, key, after, length)
+
+        return await self._database.run(work)
+
+    async def info(self, session: str, owner: str | None) -> SessionInfo:
+        def work(db: sqlite3.Connection) -> SessionInfo:
+            key = self._find(db, session, owner)[0]
+            return self._info(db.execute(f"{INFO} WHERE key = ?", (key,)).fetchone())
+
+        return await self._database.run(work)
+
+    async def sessions(
+        self, owner: str | None, status: StoredStatus | None, limit: int
+    ) -> list[SessionInfo]:
+        filters = ["owner = :owner"] if owner is not None else ["1"]
+        if status == "interrupted":
+            filters.append("status IN ('running', 'interrupted')")
+        elif status:
+            filters.append("status = :status")
+        query = f"{INFO} WHERE {' AND '.join(filters)} ORDER BY updated DESC"
+
+        def work(db: sqlite3.Connection) -> list[SessionInfo]:
+            found: list[SessionInfo] = []
+            for row in db.execute(query, {"owner": owner, "status": status}):
+                if len(found) >= limit:
+                    break
+                info = self._info(row)
+                if status in (None, info.status):
+                    found.append(info)
+            return found
+
+        return await self._database.run(work)
+
+    async def delete(self, session: str) -> None:
+        def work(db: sqlite3.Connection) -> None:
+            key, epoch, status, _ = self._find(db, session, None)
+            if status == "running" and self._database.is_held(key, epoch):
+                raise StoreError(f"Session {session} is running. Cancel it, then delete it.")
+            _delete(db, [key])
+
+        await self._database.run(work, write=True, slow=True)
+
+    async def prune(self, before: float) -> int:
+        def work(db: sqlite3.Connection) -> int:
+            rows = db.execute(
+                "SELECT key FROM sessions WHERE updated < ? "
+                "AND status NOT IN ('running', 'interrupted', 'paused') LIMIT 1000",
+                (before,),
+            ).fetchall()
+            _delete(db, [key for (key,) in rows])
+            return len(rows)
+
+        total = 0  # In batches, so that running sessions get the write lock in between.
+        while count := await self._database.run(work, write=True, slow=True):
+            total += count
+        return total
+
+    def _find(
+        self, db: sqlite3.Connection, session: str, owner: str | None
+    ) -> tuple[int, int, str, int]:
+        row = db.execute(
+            "SELECT key, epoch, status, length, owner FROM sessions WHERE id = ?", (session,)
+        ).fetchone()
+        if row is None or owner not in (None, row[4]):
+            raise UnknownSession(
+                f"There is no session {session!r} in the store {self._database.path}. "
+                "Check the id and the store."
+            )
+        return row[0], row[1], row[2], row[3]
+
+    def _info(self, row: Any) -> SessionInfo:
+        key, epoch, status, session, title, created, updated, profile = row
+        if status == "running" and not self._database.is_held(key, epoch):
+            status = "interrupted"
+        return SessionInfo(
+            **msgspec.json.decode(profile),
+            id=session,
+            title=title,
+            status=status,
+            created=created,
+            updated=updated,
+        )
+
+
+def _events(db: sqlite3.Connection, session: str, key: int, after: int, least: int) -> list[Event]:
+    rows = db.execute(
+        "SELECT body FROM events WHERE place > ? AND place < ? ORDER BY place",
+        (key * SPAN + after, (key + 1) * SPAN),
+    )
+    return decode_events(session, [body for (body,) in rows], after, least)
+
+
+def _mail(db: sqlite3.Connection, key: int) -> Mail:
+    rows = db.execute("SELECT number, body FROM inbox WHERE key = ? ORDER BY number", (key,))
+    return [(number, decode_post(body)) for number, body in rows]
+
+
+def _write(db: sqlite3.Connection, write: Write) -> Mail | None:
+    key = write.grant.key
+    row = db.execute("SELECT epoch FROM sessions WHERE key = ?", (key,)).fetchone()
+    if row is None or row[0] != write.grant.epoch:
+        return None
+    places = enumerate(write.bodies, key * SPAN + write.first)
+    db.executemany("INSERT INTO events VALUES (?, ?)", places)
+    if write.taken:
+        db.execute("DELETE FROM inbox WHERE key = ? AND number <= ?", (key, write.taken))
+    if write.release:
+        if not write.force and (mail := _mail(db, key)):
+            return mail
+        db.execute(  # A holder that stored nothing leaves the time as it was.
+            "UPDATE sessions SET status = ?1, updated = iif(length = ?2, updated, ?3), length = ?2 "
+            "WHERE key = ?4",
+            (write.release, write.first - 1 + len(write.bodies), time.time(), key),
+        )
+    return []
+
+
+def _delete(db: sqlite3.Connection, keys: Sequence[int]) -> None:
+    spans = [(key * SPAN, (key + 1) * SPAN) for key in keys]
+    db.executemany("DELETE FROM events WHERE place > ? AND place < ?", spans)
+    db.executemany("DELETE FROM inbox WHERE key = ?", [(key,) for key in keys])
+    db.executemany("DELETE FROM sessions WHERE key = ?", [(key,) for key in keys])

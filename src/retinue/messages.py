@@ -1,0 +1,98 @@
+"""What a model reads and writes: frozen data that belongs to no provider."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+Json = dict[str, Any]
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which file names and arguments can hold and UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def as_text(value: Any) -> str:
+    """A JSON value as a model reads it: a string as it is, anything else as JSON."""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Model use. Cached tokens are among the input tokens, and reasoning among the output."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A call as the model wrote it. `arguments` is its own text, which may not be JSON."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class _Message(Struct, frozen=True, omit_defaults=True, dict=True):
+    """A wire format keeps its encoding of a message in `__dict__`, so it encodes each once."""
+
+
+class UserMessage(_Message, frozen=True):
+    text: str
+
+
+class Reply(_Message, frozen=True):
+    """A model's whole answer to one request."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    stop: Literal["end", "length", "refusal"] = "end"
+    usage: Usage = Usage(requests=1)
+    model: str = ""
+    """The `provider:name` that wrote it."""
+    reasoning: str = ""
+    reasoning_field: str = ""
+    """Where the server put the reasoning, and so where it wants it back."""
+    opaque: Any = None
+    """Signed or encrypted blocks, for the provider that made them and nobody else."""
+
+
+class ToolMessage(_Message, frozen=True):
+    """The result of one call."""
+
+    call: ToolCall
+    text: str
+    failed: bool = False
+
+
+Message = UserMessage | Reply | ToolMessage
+
+
+def json_object(text: str) -> Json | None:
+    """The object that a model wrote, or None if it is not one. Writing nothing means `{}`."""
+    try:
+        value = msgspec.json.decode(text) if text.strip() else {}
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def wrapped(tag: str, attributes: str, text: str) -> str:
+    """Text between tags that nothing inside it can close or imitate."""
+    inner = re.sub(rf"(?i)<(?=\s*/?\s*{tag}\b)", "&lt;", text)
+    return f"<{tag} {attributes}".rstrip() + f">\n{inner}\n</{tag}>"

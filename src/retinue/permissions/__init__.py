@@ -1,0 +1,1 @@
+"""Approval, as a tool hook."""

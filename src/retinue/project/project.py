@@ -1,0 +1,182 @@
+"""A project folder, and the sessions that it starts."""
+
+import logging
+import os
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from retinue.definitions.discovery import (
+    HOME_FOLDERS,
+    MANIFEST,
+    PROJECT_FOLDERS,
+    Finder,
+    locate,
+    up_to_git_root,
+    warn_of_unusable,
+)
+from retinue.errors import ConfigError
+from retinue.journal import SessionInfo
+from retinue.project import trust as trusting
+from retinue.project.modules import Code, declared_names, default_modules, load_code
+from retinue.project.settings import FILE, Settings, read_settings, user_folder
+from retinue.project.team import Team
+from retinue.runtime.agent import Agent
+from retinue.runtime.limits import Limits
+from retinue.session import Session
+from retinue.skills.selection import pool_of
+
+log = logging.getLogger("retinue")
+
+
+class Launch(Struct, frozen=True, omit_defaults=True):
+    """What a session stores, so that its id is enough to rebuild its agent."""
+
+    folder: str
+    agent: str | None = None
+    model: str | None = None
+    trust: bool = False
+    limits: dict[str, Any] = {}
+    chosen_model: str | None = None
+    """What the main agent ran on, so that another shell's keys do not change the provider."""
+
+    @classmethod
+    def of(cls, info: SessionInfo) -> Self:
+        if not info.origin:
+            raise ConfigError(
+                f"Session {info.id} was started by a Python program, so its agent {info.agent!r} "
+                f"cannot be rebuilt here. Open it in that program: Session(agent, id={info.id!r})."
+            )
+        return msgspec.convert(info.origin, cls)
+
+
+class Project:
+    """The skills, agents, tools and settings that a folder has, with the user's own.
+
+    Args:
+        trust: Let the folder run its code and widen settings. Without it, only what narrows counts.
+        limits: Limits by name, over those of the settings.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] = ".",
+        *,
+        trust: bool = False,
+        limits: dict[str, Any] | None = None,
+    ) -> None:
+        self.folder = os.path.realpath(os.path.expanduser(folder))
+        if not os.path.isdir(self.folder):
+            raise ConfigError(f"The project folder {self.folder} does not exist.")
+        self._chain = up_to_git_root(self.folder)
+        with_settings = (place for place in self._chain if os.path.exists(f"{place}/{FILE}"))
+        self.base = next(with_settings, self.folder)
+        """The folder of retinue.toml, to which its paths are relative."""
+        self.trusted = trust or trusting.is_trusted(self.base)
+        self.ignored: list[str] = []
+        """What would take effect if the folder were trusted."""
+        self.user = read_settings(user_folder())
+        self.settings = own = read_settings(self.base)
+        if own.tools is None:
+            own.tools = default_modules(self.base)
+        self.modules = [os.path.join(self.base, module) for module in own.tools]
+        if not self.trusted:
+            ceiling = Limits(**self.user.limits)
+            self.settings = trusting.restrict(
+                own, self.base, self._chain[-1], ceiling, self.ignored
+            )
+        self._limit_flags = limits or {}
+        self.limits = Limits(**self.user.limits | self.settings.limits | self._limit_flags)
+        self.aliases = self.user.models | self.settings.models
+
+    @classmethod
+    def reopen(cls, launch: Launch) -> Self:
+        return cls(launch.folder, trust=launch.trust, limits=launch.limits)
+
+    @cached_property
+    def files(self) -> Finder:
+        """Every skill and agent file. The project's come first, so they beat the user's."""
+        finder = Finder(confined_to=None if self.trusted else self._chain[-1])
+        home = os.path.realpath(os.path.expanduser("~"))
+        _add_configured(finder, self.settings, self.base)
+        for place in self._chain:
+            if os.path.isfile(os.path.join(place, MANIFEST)):
+                finder.add_plugin(place)
+            if place != home or place == self.folder:
+                finder.add_usual(place, PROJECT_FOLDERS)
+        self.ignored += [f"the link {path}" for path in dict.fromkeys(finder.escapes)]
+        finder.confined_to, finder.scope = None, "user"
+        _add_configured(finder, self.user, user_folder())
+        finder.add_usual(user_folder(), {"skills": ("skills",), "agents": ("agents",)})
+        finder.add_usual(home, HOME_FOLDERS)
+        for definition in finder.found if not self.trusted else ():
+            if definition.scope == "project":
+                trusting.restrict_file(definition, self.ignored)
+        return finder
+
+    @cached_property
+    def code(self) -> Code:
+        own = [os.path.join(user_folder(), os.path.expanduser(p)) for p in self.user.tools or ()]
+        return load_code([*own, *(self.modules if self.trusted else ())])
+
+    @cached_property
+    def team(self) -> Team:
+        files = self.files
+        warn_of_unusable(files.found)
+        if self.ignored:
+            more = f" and {len(self.ignored) - 5} more" if len(self.ignored) > 5 else ""
+            log.warning(
+                f"{self.base} is not trusted, so these were ignored: "
+                f"{', '.join(self.ignored[:5])}{more}. Add --trust to use them."
+            )
+        semantic = self.settings.semantic_search or self.user.semantic_search
+        return Team(files, self.code, self.folder, semantic=semantic)
+
+    def tool_names(self) -> list[str]:
+        """What a tool list can name. An untrusted project's code is read for this, not run."""
+        unrun = [] if self.trusted else self.modules
+        declared = [name for path in unrun for name in declared_names(path)]
+        return [*pool_of(self.code.tools), *declared, "Skill"]
+
+    def agent(self, name: str | None = None) -> Agent[Any]:
+        """The named agent or skill; else the one that the settings name; else the built-in one."""
+        return self.team.main(name or self.settings.agent)
+
+    def session(
+        self,
+        *,
+        agent: str | None = None,
+        model: str | None = None,
+        default_model: str | None = None,
+        **options: Any,
+    ) -> Session[Any]:
+        """A session that the command line can take up by its id. `options` are `Session`'s."""
+        main = self.agent(agent)
+        default = self.settings.model or default_model or self.user.model
+        launch = Launch(
+            self.folder, agent or self.settings.agent, model, self.trusted, self._limit_flags
+        )
+        return Session(
+            main,
+            model=model,
+            default_model=default,
+            models=self.aliases,
+            limits=self.limits,
+            hooks=[*self.code.hooks, *options.pop("hooks", ())],
+            origin=msgspec.to_builtins(launch),
+            **options,
+        )
+
+
+def _add_configured(finder: Finder, settings: Settings, base: str) -> None:
+    try:
+        for source in settings.skills:
+            finder.add(locate(source, base), "skills")
+        for source in settings.agents:
+            finder.add(locate(source, base), "agents")
+        for source in settings.plugins:
+            finder.add_plugin(locate(source, base))
+    except ConfigError as error:
+        raise ConfigError(f"{os.path.join(base, FILE)}: {error}") from None

@@ -1,0 +1,81 @@
+"""retinue.toml."""
+
+import os
+import re
+import tomllib
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from retinue.definitions import Problem
+from retinue.definitions.framing import Unreadable, read_text
+from retinue.errors import ConfigError
+from retinue.runtime.limits import Limits
+from retinue.runtime.names import choices
+
+FILE = "retinue.toml"
+
+
+class Settings(Struct):
+    agent: str | None = None
+    model: str | None = None
+    tools: list[str] | None = None
+    skills: list[str] = []
+    agents: list[str] = []
+    plugins: list[str] = []
+    semantic_search: bool = False
+    models: dict[str, str] = {}
+    limits: dict[str, Any] = {}
+
+
+_LISTS = ("tools", "skills", "agents", "plugins")
+
+
+def user_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_config_dir("retinue")
+
+
+def read_settings(folder: str) -> Settings:
+    """A mistake stops start-up, since a setting that is passed over may be one that restricts."""
+    path = os.path.join(folder, FILE)
+    if not os.path.exists(path):
+        return Settings()
+    try:
+        problems: list[Problem] = []
+        table = tomllib.loads(text := read_text(path, problems))
+        if problems and "\ufffd" in repr(table):
+            raise Unreadable(problems[0].line, "It is not UTF-8.", problems[0].mend)
+        _refuse_unknown(table, Settings.__struct_fields__, "setting")
+        table |= {key: [table[key]] for key in _LISTS if isinstance(table.get(key), str)}
+        settings = msgspec.convert(table, Settings)
+        _refuse_unknown(settings.limits, [field.name for field in fields(Limits)], "limit")
+        Limits(**settings.limits)
+        if misplaced := settings.models.keys() & Settings.__struct_fields__:
+            raise ConfigError(f"`{min(misplaced)}` is under [models]. Move it to the top.")
+    except Unreadable as failure:
+        raise ConfigError(f"{path}:{failure.problem.line}: {failure.problem}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}. {_mend(text, error)}") from None
+    except (msgspec.ValidationError, ConfigError) as error:
+        raise ConfigError(f"{path}: {error}".replace("`$.", "`")) from None
+    return settings
+
+
+def _refuse_unknown(table: dict[str, Any], known: Any, what: str) -> None:
+    for key in table:
+        if key not in known:
+            raise ConfigError(f"`{key}` is not a {what}. {choices(key.lower(), known)}")
+
+
+def _mend(text: str, error: Exception) -> str:
+    number = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if re.search("[“”‘’]", line):
+        return "Use straight quotes."
+    if "\xa0" in line:
+        return "That line holds a non-breaking space; retype it."
+    return 'Write lines such as `agent = "assistant"`, with text in quotes.'

@@ -1,0 +1,69 @@
+"""A folder is data until it is trusted."""
+
+import os
+from hashlib import sha256
+
+from retinue.definitions import Definition
+from retinue.definitions.discovery import is_inside
+from retinue.models.choice import names_provider
+from retinue.project.settings import Settings, user_folder
+from retinue.runtime.limits import Limits
+
+
+def _token(folder: str) -> str:
+    return os.path.join(user_folder(), "trusted", sha256(os.fsencode(folder)).hexdigest()[:32])
+
+
+def is_trusted(folder: str) -> bool:
+    return os.path.exists(_token(folder))
+
+
+def remember_trust(folder: str) -> None:
+    os.makedirs(os.path.dirname(_token(folder)), mode=0o700, exist_ok=True)
+    with open(_token(folder), "wb") as file:
+        file.write(os.fsencode(folder) + b"\n")
+
+
+def restrict(
+    settings: Settings, base: str, root: str, limits: Limits, ignored: list[str]
+) -> Settings:
+    """Keep only the settings that narrow, and name the others in `ignored`."""
+
+    def inside(sources: list[str]) -> list[str]:
+        kept = []
+        for source in sources:
+            place = os.path.realpath(os.path.join(base, os.path.expanduser(source)))
+            if is_inside(place, root) and not source.startswith("package:"):
+                kept.append(source)
+            else:
+                ignored.append(f"the folder {source}")
+        return kept
+
+    ignored += [f"the code in {module}" for module in settings.tools or ()]
+    model = settings.model
+    if model and (names_provider(model) or ":" in model):
+        ignored.append(f"the model {model}")
+        model = None
+    if settings.models:
+        ignored.append("[models]")
+    if settings.semantic_search:
+        ignored.append("semantic_search")
+    lowered = {k: v for k, v in settings.limits.items() if v <= getattr(limits, k)}
+    ignored += [f"the raised limit {name}" for name in settings.limits if name not in lowered]
+    return Settings(
+        agent=settings.agent,
+        model=model,
+        tools=[],
+        skills=inside(settings.skills),
+        agents=inside(settings.agents),
+        plugins=inside(settings.plugins),
+        limits=lowered,
+    )
+
+
+def restrict_file(definition: Definition, ignored: list[str]) -> None:
+    """Likewise for a header."""
+    models = [definition.model] if isinstance(definition.model, str) else definition.model or []
+    if any(map(names_provider, models)):
+        ignored.append(f"the model of {definition.name}")
+        definition.model_ignored = True

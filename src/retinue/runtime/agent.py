@@ -1,0 +1,200 @@
+"""An agent is a tool whose body is the reason-and-act loop."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, Generic
+from zlib import crc32
+
+from typing_extensions import TypeVar
+
+from retinue.errors import ConfigError, ToolError
+from retinue.events import MessageAdded, Outcome, PrefixSet
+from retinue.messages import Json, Reply, as_text, well_formed
+from retinue.models import Model, ModelRequest
+from retinue.runtime import output as typed
+from retinue.runtime.calls import enter
+from retinue.runtime.context import Context
+from retinue.runtime.fields import Fields, shape_of
+from retinue.runtime.functions import ToolLike, as_tool
+from retinue.runtime.history import CallRecord
+from retinue.runtime.hooks import Hook
+from retinue.runtime.requests import ask_model
+from retinue.runtime.tool import Tool, Toolbox, Toolset
+
+if TYPE_CHECKING:
+    from retinue.runtime.schema import Shape
+
+Output = TypeVar("Output", default=str, covariant=True)
+Instructions = str | Callable[[Context], str | Awaitable[str]]
+
+
+class Agent(Tool, Generic[Output]):
+    """A model with instructions and tools. Put it in another agent's `tools` to delegate to it.
+
+    Args:
+        instructions: Its system prompt, or a function of the context that gives it.
+        description: Tells a caller when to use it.
+        model: `provider:name`, an alias or a `Model`. The default is its caller's.
+        inputs: Named, typed parameters for its caller to give, in place of one `context` string.
+        output: The type of its result.
+        output_key: Its result is saved in the session's state under this key.
+        approval: As for `tool`: whether delegating to it needs the operator's word.
+    """
+
+    kind = "agent"
+
+    def __init__(
+        self,
+        name: str,
+        instructions: Instructions = "",
+        *,
+        description: str = "",
+        model: str | Model | None = None,
+        tools: Iterable[ToolLike] = (),
+        inputs: Fields | None = None,
+        output: type[Output] | Json | None = None,
+        output_key: str | None = None,
+        hooks: Sequence[Hook] = (),
+        approval: bool | Callable[..., Any] = False,
+        once: bool = False,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigError(f"An agent's first argument is its name, which cannot be {name!r}.")
+        self.name, self.instructions, self.model = name, instructions, model
+        self.description = description or f"Hand a task to the {name} agent."
+        self.approval, self.once, self.output_key = approval, once, output_key
+        self._inputs = None if inputs is None else shape_of(inputs, f"The inputs of {name}")
+        if self._inputs and self._inputs.schema.get("type") != "object":
+            raise ConfigError(f"The inputs of {name} must be named: a map, a model or a dataclass.")
+        plain = output is None or output is str
+        self.output: Shape | None = None if plain else shape_of(output, f"The output of {name}")
+        self.equip(tools, hooks)
+
+    def equip(self, tools: Iterable[ToolLike], hooks: Sequence[Hook] = ()) -> None:
+        """Set its tools and hooks. It is public for the sake of agents that form a cycle."""
+        self.tools = tuple(t if isinstance(t, Toolset) else as_tool(t) for t in tools)
+        sets = [tool for tool in self.tools if isinstance(tool, Toolset)]
+        single = [tool for tool in self.tools if isinstance(tool, Tool)]
+        self.toolbox = Toolbox([*single, *(t for kit in sets for t in kit.tools())], self.name)
+        self.own_hooks = tuple(hooks)
+        self.hooks = (*hooks, *(hook for kit in sets for hook in kit.hooks()))
+        self.guidance = [text for kit in sets if (text := kit.guidance())]
+        if self.output:
+            self.guidance.append(typed.instructions(self.output))
+
+    @property
+    def shape(self) -> "Shape":
+        return self._inputs or _context_shape()
+
+    async def run(self, ctx: Context, values: Any) -> Outcome:
+        return await self.take_turn(ctx, self.brief(values), ctx.depth + 1)
+
+    def brief(self, values: Any) -> str:
+        """A caller's arguments as the message that starts the thread."""
+        if self._inputs is None:
+            return str(values["context"])
+        given = self._inputs.dump(values).items()
+        return "\n".join(
+            f"{name}: {as_text([value])[1:-1] if chr(10) in str(value) else as_text(value)}"
+            for name, value in given
+            if value is not None
+        )
+
+    async def take_turn(self, caller: Context, prompt: str, depth: int) -> Outcome:
+        setup = caller.run.setup
+        ctx = caller.child(caller.record)
+        try:
+            ctx.agent, ctx.depth = self, depth
+            if depth:
+                ctx.model = setup.models.resolve(self.model, caller.model)
+            if self.hooks:
+                ctx.hooks = ctx.hooks.plus(self.hooks)
+            ctx.run.history.thread_of(ctx.record)
+            outcome = await ctx.hooks.turn(ctx, prompt)
+            if self.output_key and outcome.status == "done":
+                ctx.state[self.output_key] = outcome.value
+            ctx.save_state()
+            return outcome
+        finally:
+            ctx.close()
+
+
+@cache
+def _context_shape() -> "Shape":
+    note = "The task, with every fact that it needs. It sees nothing else of this conversation."
+    return shape_of({"context": {"description": note}}, "An agent")
+
+
+async def converse(ctx: Context, prompt: str) -> Outcome:
+    """The loop, and the innermost turn hook. It goes on from wherever the thread stands."""
+    thread = ctx.thread
+    if not ctx.record.briefed:
+        ctx.run.record(MessageAdded(prompt or "Begin.", path=ctx.path))
+    next_request = await _requests(ctx)
+    while True:
+        last = thread.messages[-1]
+        if thread.unanswered:
+            await _run_calls(ctx, thread.steps[-1])
+        elif not isinstance(last, Reply):
+            await ask_model(ctx, next_request())
+        elif outcome := _conclude(ctx, last):
+            return outcome
+
+
+async def _run_calls(ctx: Context, step: list[CallRecord]) -> None:
+    find = ctx.agent.toolbox.given(ctx.thread.marks).call
+    calls = [
+        enter(ctx, record, find(record.call.name, record.arguments))
+        for record in step
+        if record.call and not record.outcome
+    ]
+    if len(calls) == 1:
+        await calls[0]
+        return
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+
+
+async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
+    """Builds each request. A change of system prompt or tools is an event."""
+    agent, record, thread = ctx.agent, ctx.record, ctx.thread
+    computed = None
+    if isinstance(agent.instructions, str):
+        instructions = agent.instructions
+    elif record.instructions is not None:
+        instructions = computed = record.instructions
+    else:
+        made = agent.instructions(ctx)
+        instructions = computed = well_formed(await made if inspect.isawaitable(made) else made)
+    system = "\n\n".join(filter(None, [instructions, *agent.guidance]))
+    digest, schema = crc32(system.encode()), agent.output.schema if agent.output else None
+
+    def next_request() -> ModelRequest:
+        toolbox = agent.toolbox.given(thread.marks)
+        prefix = digest << 16 ^ toolbox.digest
+        if prefix != thread.prefix or computed != record.instructions:
+            ctx.run.record(PrefixSet(prefix, computed, path=ctx.path))
+        return ModelRequest(system, tuple(thread.messages), toolbox.specs, schema)
+
+    return next_request
+
+
+def _conclude(ctx: Context, reply: Reply) -> Outcome | None:
+    """The outcome that a final reply gives; or None, having asked for a better one."""
+    agent, record = ctx.agent, ctx.record
+    if reply.stop == "length":
+        return record.cut_short("limited", f"{agent.name} was cut off at the model's output limit.")
+    if reply.stop == "refusal":
+        return record.cut_short("failed", f"The model of {agent.name} refused to answer.")
+    if agent.output is None:
+        return Outcome(reply.text)
+    try:
+        return Outcome(typed.read(agent.output, reply.text))
+    except ToolError as error:
+        if ctx.thread.corrections >= typed.RETRIES:
+            return record.cut_short("failed", f"{agent.name} gave no valid result: {error}.")
+        ctx.run.record(MessageAdded(typed.correction(error), "correction", path=ctx.path))
+        return None

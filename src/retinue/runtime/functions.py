@@ -1,0 +1,218 @@
+"""Tools from plain functions."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cached_property, partial, update_wrapper
+from types import SimpleNamespace
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    ParamSpec,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+    overload,
+)
+
+from retinue.errors import ConfigError
+from retinue.events import Outcome
+from retinue.messages import well_formed
+from retinue.runtime.context import Context
+from retinue.runtime.fields import Parameter
+from retinue.runtime.tool import Tool, Toolset
+
+if TYPE_CHECKING:
+    from retinue.runtime.schema import Shape
+
+P = ParamSpec("P")
+R = TypeVar("R")
+ToolLike = Tool | Toolset | Callable[..., Any]
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """A function as a tool. It can still be called as the function."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        read_only: bool = False,
+        idempotent: bool = False,
+        approval: bool | Callable[..., Any] = False,
+        once: bool = False,
+        polling: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        if not callable(function):
+            raise ConfigError(
+                f"{function!r} is not a tool. Give a function or an Agent; or, for a skill, "
+                "`skill.as_agent()` or `Skills([skill])`."
+            )
+        self.function = function
+        self._source: Any = function.func if isinstance(function, partial) else function
+        update_wrapper(self, self._source, updated=())
+        self.name = name or getattr(self._source, "__name__", type(function).__name__)
+        summary, self._notes = read_docstring(self._source)
+        self.description = summary if description is None else description
+        self.kind = "read" if read_only or idempotent else "effect"
+        self.read_only, self.approval, self.once = read_only, approval, once
+        self.polling, self.timeout = polling, timeout
+        self._blocks = not is_async(function)
+        self._context_name: str | None = None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        """On a method, it becomes a tool of the bound method."""
+        if instance is None:
+            return self
+        bound = object.__new__(type(self))
+        bound.__dict__ = self.__dict__ | {"function": self._source.__get__(instance, owner)}
+        return bound
+
+    @cached_property
+    def shape(self) -> "Shape":
+        from retinue.runtime.schema import Signature
+
+        owner = f"The tool {self.name}"
+        parameters, self._context_name = read_signature(self.function, self._notes, owner)
+        return Signature(parameters, owner)
+
+    async def run(self, ctx: Context, values: Any) -> Outcome:
+        if self._context_name:
+            values = values | {self._context_name: ctx}
+        function: Callable[..., Any] = self.function
+        result = (
+            await in_thread(partial(function, **values)) if self._blocks else function(**values)
+        )
+        if inspect.isawaitable(result):
+            result = await result
+        return outcome_of(result, self.name)
+
+
+@overload
+def tool(function: Callable[P, R], /) -> FunctionTool[P, R]: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    read_only: bool = False,
+    idempotent: bool = False,
+    approval: bool | Callable[..., Any] = False,
+    once: bool = False,
+    polling: bool = False,
+    timeout: float | None = None,
+) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a function a tool. Its annotations give the schema, and its docstring the description.
+
+    Args:
+        read_only: It changes nothing, so it runs again unasked after a crash.
+        idempotent: Running it twice does no more than running it once; likewise.
+        approval: True to ask the operator before every call; or a predicate, whose parameters
+            are named after the arguments that it needs.
+        once: An identical call in the same user turn gets the first one's outcome.
+        polling: It is meant to be called again and again, so the guard against repeats skips it.
+        timeout: Seconds. The default is the session's `tool_timeout` limit.
+    """
+    return (
+        partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
+    )
+
+
+def as_tool(candidate: Tool | Callable[..., Any]) -> Tool:
+    return candidate if isinstance(candidate, Tool) else FunctionTool(candidate)
+
+
+def outcome_of(result: Any, source: str) -> Outcome:
+    if type(result) is str:
+        return Outcome(well_formed(result))
+    if isinstance(result, Outcome):
+        return result
+    from retinue.runtime.schema import to_json
+
+    try:
+        return Outcome(to_json(result))
+    except ValueError as error:
+        return Outcome(
+            status="failed",
+            note=f"{source} ran to its end, but JSON cannot hold what it returned: {error}.",
+        )
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def in_thread(work: Callable[[], R]) -> "asyncio.Future[R]":
+    """A thread of its own, and a daemon: a hung tool holds up neither other calls nor the exit."""
+    done: Future[R] = Future()
+
+    def target() -> None:
+        if done.set_running_or_notify_cancel():
+            try:
+                done.set_result(work())
+            except (StopIteration, SystemExit) as error:  # A future cannot carry these.
+                done.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                done.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(target,), daemon=True).start()
+    return asyncio.wrap_future(done)
+
+
+def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The description, and what is said of each parameter, in any of the usual styles."""
+    text = inspect.getdoc(function) or ""
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse(text)
+    notes = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
+    return (parsed.description or "").strip(), notes
+
+
+def read_signature(
+    function: Callable[..., Any], notes: dict[str, str], owner: str
+) -> tuple[dict[str, Parameter], str | None]:
+    """The parameters that a model supplies, and the name of the one that takes the context."""
+    fixed = function.keywords if isinstance(function, partial) else {}
+    source = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    scope = getattr(source if inspect.isroutine(source) else source.__call__, "__globals__", {})
+    parameters, context_name = {}, None
+    for name, declared in inspect.signature(function).parameters.items():
+        if name in fixed or declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
+            continue
+        if declared.kind is declared.POSITIONAL_ONLY:
+            raise ConfigError(f"{owner} takes {name!r} only by position. Remove the `/`.")
+        annotation = Any if declared.annotation is declared.empty else declared.annotation
+        annotation = evaluate(annotation, scope, owner)
+        if any((get_origin(a) or a) is Context for a in (annotation, *get_args(annotation))):
+            context_name = name
+        else:
+            default = ... if declared.default is declared.empty else declared.default
+            parameters[name] = Parameter(annotation, notes.get(name, ""), default)
+    return parameters, context_name
+
+
+def evaluate(annotation: Any, scope: dict[str, Any], owner: str) -> Any:
+    """Resolve one annotation alone, so that the others may name types that are not imported."""
+    holder = SimpleNamespace(__annotations__={"it": annotation})
+    try:
+        return get_type_hints(holder, {"Context": Context} | scope, include_extras=True)["it"]
+    except NameError as error:
+        raise ConfigError(
+            f"{owner} is annotated with {error.name!r}, which its module does not define. "
+            "Define or import it at the top level."
+        ) from None

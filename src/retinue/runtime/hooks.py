@@ -1,0 +1,66 @@
+"""Wrappers at three points: an agent's turn, a model request, a tool call."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from retinue.events import Outcome
+from retinue.messages import Reply
+from retinue.models import ModelRequest
+from retinue.runtime.tool import Call
+
+if TYPE_CHECKING:
+    from retinue.runtime.context import Context
+
+NextTurn = Callable[["Context", str], Awaitable[Outcome]]
+NextRequest = Callable[["Context", ModelRequest], Awaitable[Reply]]
+NextCall = Callable[["Context", Call], Awaitable[Outcome]]
+
+
+class Hook:
+    """Override the points that you need. A hook reaches every sub-agent below where it is set.
+
+    When a session resumes, the hooks of each unfinished call are entered again from the top.
+    """
+
+    async def turn(self, ctx: "Context", prompt: str, proceed: NextTurn) -> Outcome:
+        return await proceed(ctx, prompt)
+
+    async def model(self, ctx: "Context", request: ModelRequest, proceed: NextRequest) -> Reply:
+        return await proceed(ctx, request)
+
+    async def tool(self, ctx: "Context", call: Call, proceed: NextCall) -> Outcome:
+        return await proceed(ctx, call)
+
+
+class Chain:
+    """Hooks, composed once. The guards stay innermost, so they judge what will really run."""
+
+    __slots__ = ("_ends", "_guards", "_hooks", "model", "tool", "turn")
+
+    def __init__(
+        self,
+        hooks: Sequence[Hook],
+        guards: Sequence[Hook],
+        ends: tuple[NextTurn, NextRequest, NextCall],
+    ) -> None:
+        self._hooks, self._guards, self._ends = hooks, guards, ends
+        layers = [*hooks, *guards]
+        self.turn: NextTurn = _compose(layers, "turn", ends[0])
+        self.model: NextRequest = _compose(layers, "model", ends[1])
+        self.tool: NextCall = _compose(layers, "tool", ends[2])
+
+    def plus(self, hooks: Sequence[Hook]) -> "Chain":
+        added = [hook for hook in hooks if hook not in self._hooks]
+        return Chain([*self._hooks, *added], self._guards, self._ends) if added else self
+
+
+def _compose(hooks: Sequence[Hook], point: str, proceed: Any) -> Any:
+    for hook in reversed(hooks):
+        if getattr(type(hook), point) is not getattr(Hook, point):
+            proceed = partial(_layer, getattr(hook, point), proceed)
+    return proceed
+
+
+def _layer(wrapper: Callable[..., Any], proceed: Any, ctx: "Context", subject: Any) -> Any:
+    return wrapper(ctx, subject, proceed)

@@ -1,0 +1,27 @@
+"""What one user turn may use, over the whole tree and across resumes."""
+
+from dataclasses import dataclass, fields
+
+from retinue.errors import ConfigError
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    requests: int = 500
+    """Model requests."""
+    depth: int = 4
+    """Levels of sub-agents below the main agent."""
+    agents: int = 100
+    """Sub-agents started."""
+    concurrent_requests: int = 32
+    concurrent_tools: int = 64
+    tool_timeout: float = 600
+    """Seconds, for a tool that sets no timeout of its own."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            least = -1 if field.name in ("depth", "agents") else 0
+            if type(value) not in (int, field.type) or not value > least:
+                kind = "number" if field.type is float else "whole number"
+                raise ConfigError(f"The limit {field.name} must be a positive {kind}: {value!r}.")

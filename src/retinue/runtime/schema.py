@@ -1,0 +1,98 @@
+"""Users' types as JSON Schema and back. pydantic is imported only when this module is."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import pydantic_core
+from pydantic import (
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
+from pydantic.json_schema import GenerateJsonSchema
+
+from retinue.errors import ConfigError, ToolError
+from retinue.messages import Json
+
+if TYPE_CHECKING:
+    from retinue.runtime.fields import Parameter
+
+# "nan" would slip past a check such as `price > 100`.
+_ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Titles only repeat the names, and are paid for in every request."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Shape:
+    """A type that a model must write."""
+
+    def __init__(self, annotation: Any, owner: str) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+            self.schema: Json = self._adapter.json_schema(schema_generator=_WithoutTitles)
+        except PydanticUserError as error:
+            raise _unfit(owner, error) from None
+        self.schema.pop("title", None)
+
+    def parse(self, text: str | bytes) -> Any:
+        """Raises `ToolError`, with what the model needs to put it right."""
+        try:
+            return self._adapter.validate_json(text)
+        except ValidationError as error:
+            problems = [
+                f"{'.'.join(map(str, problem['loc'])) or 'the value'}: {problem['msg']}"
+                for problem in error.errors(include_url=False)[:20]
+            ]
+            raise ToolError("; ".join(problems)) from None
+
+    def load(self, value: Any) -> Any:
+        return self.parse(msgspec.json.encode(value))
+
+    def dump(self, value: Any) -> Any:
+        return self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)
+
+
+class Signature(Shape):
+    """Named parameters. Fields get neutral names, since a model class reserves some."""
+
+    def __init__(self, parameters: Mapping[str, "Parameter"], owner: str) -> None:
+        self._names = list(parameters)
+        fields: dict[str, Any] = {}
+        for number, (name, parameter) in enumerate(parameters.items()):
+            described: Json = (
+                {"description": parameter.description} if parameter.description else {}
+            )
+            field = Field(alias=name, **described)
+            fields[f"p{number}"] = (Annotated[parameter.annotation, field], parameter.default)
+        try:
+            model = create_model("Arguments", __config__=_ARGUMENTS, **fields)
+        except PydanticUserError as error:
+            raise _unfit(owner, error) from None
+        super().__init__(model, owner)
+
+    def parse(self, text: str | bytes) -> dict[str, Any]:
+        return dict(zip(self._names, super().parse(text).__dict__.values(), strict=True))
+
+    def dump(self, value: Any) -> Any:
+        return to_json(value)
+
+
+def to_json(value: Any) -> Any:
+    """Plain JSON data, as it will read back from the journal. Raises `ValueError`."""
+    return msgspec.json.decode(pydantic_core.to_json(value, inf_nan_mode="strings"))
+
+
+def _unfit(owner: str, error: PydanticUserError) -> ConfigError:
+    return ConfigError(
+        f"{owner} uses a type that JSON cannot hold: {error.message.partition('. ')[0]}. Use plain "
+        "types, dataclasses or pydantic models, and reach other objects through `ctx.deps`."
+    )

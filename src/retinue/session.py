@@ -1,0 +1,246 @@
+"""The public `Session`: the kernel plus the default hooks."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any, Generic
+
+import msgspec
+
+from retinue.errors import ConfigError, UnknownSession
+from retinue.events import Answer, Cancel, Event, Post, Request, Send
+from retinue.journal import Profile, acquire
+from retinue.messages import Json, well_formed
+from retinue.models import Model, Models
+from retinue.permissions.approval import Approval
+from retinue.result import Result, result_of
+from retinue.runtime.agent import Agent, Output, converse
+from retinue.runtime.answers import check_fit, check_taken, open_request
+from retinue.runtime.calls import execute
+from retinue.runtime.driver import Driver
+from retinue.runtime.guards import Once, Repeats
+from retinue.runtime.history import History
+from retinue.runtime.hooks import Chain, Hook
+from retinue.runtime.limits import Limits
+from retinue.runtime.requests import send
+from retinue.runtime.run import Listener, Run, Setup
+from retinue.store import Location, Store
+
+FOLLOW = 0.05
+"""Seconds between looks at a session that another holder is running."""
+_DEFAULT_HOOKS = Chain((), (Repeats(), Once(), Approval()), (converse, send, execute))
+_DEFAULT_LIMITS = Limits()
+
+
+class Session(Generic[Output]):
+    """One conversation with an agent, kept in a store. At rest it holds nothing to close.
+
+    Args:
+        id: Reopens that session, or starts it.
+        store: A `Store`, or its location.
+        model: The main agent's model, in place of its own.
+        default_model: For a main agent that names none, or only a tier such as `sonnet`.
+        models: Aliases, such as `{"haiku": "ollama:qwen3"}`.
+        deps: The application's own objects, for tools. They are never stored.
+        owner: Stored when the session starts. Only the same owner, or none, can reopen it.
+        metadata: JSON data, stored when the session starts.
+        hooks: For every agent in the tree.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Output],
+        *,
+        id: str | None = None,
+        store: Store | Location = None,
+        model: str | Model | None = None,
+        default_model: str | None = None,
+        models: Mapping[str, str | Model] | None = None,
+        deps: Any = None,
+        owner: str | None = None,
+        metadata: Json | None = None,
+        limits: Limits = _DEFAULT_LIMITS,
+        hooks: Sequence[Hook] = (),
+        origin: Json | None = None,
+    ) -> None:
+        if not isinstance(agent, Agent):
+            raise ConfigError(f"A session needs an Agent, not {agent!r}. A skill has `as_agent`.")
+        if id is not None and not (isinstance(id, str) and id.isprintable() and 0 < len(id) <= 200):
+            raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r}.")
+        self.agent, self.id = agent, id or _token()
+        self.store = store if isinstance(store, Store) else Store(store)
+        self._profile = Profile(agent.name, owner, _plain(metadata, "metadata"), origin or {})
+        self._listeners: list[Listener] = []
+        chosen = Models(models or {}, model or agent.model, default_model)
+        chain = _DEFAULT_HOOKS.plus(hooks)
+        self._setup = Setup(self.id, deps, limits, chain, chosen, self._listeners)
+        self._history: History | None = None
+        """The fold so far. An operation takes it while it runs, so none is ever shared."""
+        self._driver: Driver | None = None
+        self._suspends = 0
+
+    @property
+    def model(self) -> Model:
+        """The main agent's model. Raises `ConfigError` if it cannot be used."""
+        return self._setup.models.main
+
+    async def send(self, prompt: str) -> Result[Output]:
+        """Give the agent a message, and return when the session is at rest."""
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise ConfigError(f"The prompt must be some text, not {prompt!r}.")
+        model = self.model  # A missing key is reported before anything is stored.
+        if self._profile.origin:
+            self._profile.origin["chosen_model"] = model.name
+        return await self._advance(Send(_token(), well_formed(prompt)))
+
+    async def approve(
+        self, request: str | None = None, arguments: Json | None = None
+    ) -> Result[Output]:
+        """Let a call run, with other `arguments` if given. The id is optional if one is open."""
+        edited = None if arguments is None else _plain(arguments, "arguments")
+        return await self._settle(request, Answer(_token(), "", "approve", arguments=edited))
+
+    async def deny(self, request: str | None = None, reason: str = "") -> Result[Output]:
+        return await self._settle(request, Answer(_token(), "", "deny", well_formed(reason or "")))
+
+    async def answer(self, request: str | None, text: str) -> Result[Output]:
+        """Answer a question, or supply the result of a call whose outcome is unknown."""
+        return await self._settle(request, Answer(_token(), "", "answer", well_formed(text)))
+
+    async def resume(self) -> Result[Output]:
+        """Go on after a crash, a suspend, a provider's failure or a limit that is now raised."""
+        return await self._advance(None, retry=True)
+
+    async def cancel(self) -> Result[Output]:
+        """Stop the turn, wherever it runs, and any queued messages. The conversation is kept."""
+        return await self._advance(Cancel())
+
+    async def suspend(self) -> Result[Output]:
+        """Stop running in this process, once the effects in flight end. `resume` goes on."""
+        self._suspends += 1
+        if driver := self._driver:
+            driver.suspend()
+            while self._driver is driver:
+                await asyncio.sleep(FOLLOW / 10)
+        return await self.result()
+
+    async def stream(self, action: str | Awaitable[Result[Output]]) -> AsyncIterator[Event]:
+        """Send a message, and yield the whole tree's events until the session is at rest.
+
+        To stream anything else, pass that: `session.stream(session.approve())`. A stored event is
+        yielded once it is committed. Leaving the loop early suspends the session.
+        """
+        events: list[Event] = []
+        arrived = asyncio.Event()
+        last = 0
+
+        def listen(event: Event) -> None:
+            events.append(event)
+            arrived.set()
+
+        self._listeners.append(listen)
+        work = asyncio.ensure_future(self.send(action) if isinstance(action, str) else action)
+        work.add_done_callback(lambda _: arrived.set())
+        try:
+            while events or not work.done():
+                await arrived.wait()
+                arrived.clear()
+                batch, events = events, []
+                lease = self._driver.run.lease if self._driver else None
+                for event in batch:
+                    if event.seq:
+                        if event.seq <= last:  # Another operation on this session saw it too.
+                            continue
+                        last = event.seq
+                        if lease and last > lease.committed:
+                            await lease.commit()
+                    yield event
+            work.result()
+        except GeneratorExit:
+            with suppress(UnknownSession):
+                await self.suspend()
+            raise
+        finally:
+            self._listeners.remove(listen)
+            if work.cancel():
+                await asyncio.wait([work])
+
+    async def result(self) -> Result[Output]:
+        """How the latest turn stands, without running anything."""
+        return self._result(await self._read())
+
+    async def pending(self) -> list[Request]:
+        return list((await self._read()).pending.values())
+
+    async def state(self) -> Json:
+        return deepcopy((await self._read()).state)
+
+    async def events(self, after: int = 0) -> list[Event]:
+        return await self.store.events(self.id, after=after, owner=self._profile.owner)
+
+    async def _read(self) -> History:
+        history, self._history = self._history or History(), None
+        history.extend(await self.events(history.length))
+        self._history = history
+        return history
+
+    async def _settle(self, request_id: str | None, answer: Answer) -> Result[Output]:
+        request = open_request(await self._read(), request_id, self.id)
+        check_fit(request, answer)
+        self.model  # noqa: B018 - an answer is not taken by a process that cannot go on
+        return await self._advance(msgspec.structs.replace(answer, request=request.id))
+
+    async def _advance(self, post: Post | None, *, retry: bool = False) -> Result[Output]:
+        """Run the session if its lease is free. Else leave the post for the holder, and follow."""
+        history, self._history = self._history or History(), None
+        journal, unsent, following, suspends = self.store.journal, post, False, self._suspends
+        while True:
+            lease, events = await acquire(journal, self.id, self._profile, history.length, unsent)
+            history.extend(events)
+            for event in events if following else ():
+                for listener in self._listeners:
+                    listener(event)
+            if lease:
+                break
+            if isinstance(post, Answer):
+                check_taken(history, post)
+            if suspends != self._suspends:
+                return self._result(history)
+            unsent, following, retry = None, True, False
+            await asyncio.sleep(FOLLOW)
+        driver = self._driver = Driver(Run(self._setup, lease, history), self.agent)
+        if suspends != self._suspends:
+            driver.suspend()
+        try:
+            await driver.advance(unsent, retry=retry)
+        finally:
+            if self._driver is driver:
+                self._driver = None
+        if lease.error:
+            raise lease.error
+        history.forget_unsaved_state()
+        self._history = history
+        if isinstance(post, Answer):
+            check_taken(history, post)
+        return self._result(history, post.token if isinstance(post, Send) else "")
+
+    def _result(self, history: History, token: str = "") -> Result[Output]:
+        output = self.agent.output
+        if token in history.queue:
+            return Result(self.id, "paused", pending=list(history.pending.values()))
+        return result_of(
+            self.id, history, history.turns.get(token), output.load if output else None
+        )
+
+
+def _token() -> str:
+    return os.urandom(6).hex()
+
+
+def _plain(data: Json | None, what: str) -> Json:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(data), type=dict) if data else {}
+    except (TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise ConfigError(f"The {what} must be a JSON object: {error}.") from None

@@ -1,0 +1,229 @@
+import asyncio
+import gc
+import os
+import sqlite3
+import stat
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+from support.agents import Latch, echo, payer, results, scripted
+
+from retinue import Session, Store
+from retinue.errors import (
+    AlreadyAnswered,
+    ConfigError,
+    LeaseLost,
+    StoreError,
+    UnknownSession,
+)
+from retinue.events import CallStarted
+from retinue.testing import call
+
+
+async def held(*later, **options):
+    """A session in the middle of a sub-agent's effect."""
+    latch = Latch()
+    child = scripted("child", ["so far", call("hold")], echo, tools=[latch.tool])
+    agent = scripted("main", call("child", context="x"), *later, tools=[child])
+    session = Session(agent, **options)
+    running = asyncio.create_task(session.send("go"))
+    await latch.reached.wait()
+    return session, latch, running
+
+
+async def test_f25_cancel_reaches_every_call_and_the_conversation_goes_on():
+    session, _, running = await held("next")
+    assert (await Session(session.agent, id=session.id).cancel()).status == "cancelled"
+    assert (await running).status == (await session.resume()).status == "cancelled"
+    assert (await session.send("again")).output == "next"
+    (told,) = results(session.agent.model.requests[-1])
+    assert "cancelled" in told and "hold (outcome unknown)" in told and "so far" in told
+
+
+async def test_a_tool_that_swallows_cancellation_starts_nothing_more():
+    reached, log = asyncio.Event(), []
+
+    async def stubborn() -> None:
+        reached.set()
+        try:
+            await asyncio.sleep(30)
+        except asyncio.CancelledError:
+            return
+
+    steps = [call("stubborn"), call("pay", price=1)]
+    session = Session(scripted("main", *steps, tools=[stubborn, payer(log, approval=False)]))
+    running = asyncio.create_task(session.send("go"))
+    await reached.wait()
+    await session.cancel()
+    assert ((await running).status, log, len(session.agent.model.requests)) == ("cancelled", [], 1)
+
+
+async def test_messages_queue_behind_a_running_turn():
+    session, latch, running = await held("one", "two", "three")
+    second = asyncio.create_task(Session(session.agent, id=session.id).send("b"))
+    third = asyncio.create_task(session.send("c"))
+    await asyncio.sleep(0.1)
+    latch.opened.set()
+    assert [r.output for r in await asyncio.gather(running, second, third)] == [
+        "one",
+        "two",
+        "three",
+    ]
+
+
+async def test_cancel_drops_queued_messages():
+    session, _, running = await held()
+    queued = asyncio.create_task(session.send("b"))
+    await asyncio.sleep(0.01)
+    await session.cancel()
+    assert {r.status for r in await asyncio.gather(running, queued)} == {"cancelled"}
+
+
+async def test_a_message_to_a_paused_session_withdraws_its_requests():
+    session = Session(scripted("main", call("pay", price=1), "fine", tools=[payer(log := [])]))
+    (request,) = (await session.send("buy")).pending
+    result = await session.send("never mind")
+    assert (result.output, result.pending) == ("fine", [])
+    assert results(session.agent.model.requests[-1]) == ["Not run: the user sent a new message."]
+    with pytest.raises(AlreadyAnswered):
+        await session.approve(request.id)
+    assert log == []
+
+
+async def test_suspend_lets_the_effect_finish_and_starts_nothing():
+    session, latch, running = await held(echo)
+    suspending = asyncio.create_task(session.suspend())
+    await asyncio.sleep(0.05)
+    assert not suspending.done()
+    latch.opened.set()
+    assert (await suspending).status == (await running).status == "paused"
+    assert (await session.result()).usage.requests == 2
+    assert (await session.store.info(session.id)).status == "interrupted"
+    assert ((await session.resume()).output, latch.runs) == ("held", 1)
+
+
+async def test_cancelling_the_callers_task_suspends():
+    session, latch, running = await held(echo)
+    running.cancel()
+    asyncio.get_running_loop().call_later(0.05, latch.opened.set)
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert ((await session.resume()).output, latch.runs) == ("held", 1)
+
+
+async def test_leaving_a_stream_suspends():
+    pay = payer(log := [], approval=False)
+    session = Session(scripted("main", call("pay", price=1), echo, tools=[pay], delay=0.02))
+    stream = session.stream("go")
+    async for event in stream:
+        if isinstance(event, CallStarted):
+            break
+    await stream.aclose()
+    assert (await session.result()).status == "paused"
+    assert ((await session.resume()).status, log) == ("done", [1])
+
+
+async def test_a_stale_holder_stores_and_starts_nothing(tmp_path):
+    latch, log = Latch(read_only=True), []
+    tools = [latch.tool, payer(log, approval=False)]
+    session = Session(
+        scripted("main", call("hold"), call("pay", price=1), tools=tools), store=tmp_path / "s"
+    )
+    running = asyncio.create_task(session.send("go"))
+    await latch.reached.wait()
+    before = await session.events()
+    with closing(sqlite3.connect(tmp_path / "s", isolation_level=None)) as db:
+        db.execute("UPDATE sessions SET epoch = epoch + 1")
+    latch.opened.set()
+    with pytest.raises(LeaseLost):
+        await running
+    assert (log, await session.events()) == ([], before)
+
+
+async def test_a_turn_is_not_resumed_with_another_agent():
+    await Session(scripted("main", call("pay", price=1), tools=[payer([])]), id="s").send("go")
+    with pytest.raises(ConfigError, match="turn of the agent 'main'"):
+        await Session(scripted("other", "x"), id="s").approve()
+    assert len(await Store().pending("s")) == 1
+
+
+async def test_an_application_reads_its_users_sessions_without_running_them():
+    agent = scripted("main", call("pay", price=1), "end", tools=[payer([])])
+    for name, owner in [("a", "u1"), ("b", "u1"), ("c", "u2")]:
+        await Session(agent, id=name, owner=owner, metadata={"n": name}, deps="sk-secret").send(
+            "hi"
+        )
+    await Session(agent, id="b").approve()
+    store = Store()
+    assert [info.id for info in await store.sessions(owner="u1")] == ["b", "a"]
+    (info,) = await store.sessions(owner="u1", status="paused")
+    assert (info.id, info.metadata, info.title, info.agent) == ("a", {"n": "a"}, "hi", "main")
+    assert [request.tool for request in await store.pending("a")] == ["pay"]
+    events = await store.events("a")
+    assert await store.events("a", after=2) == events[2:]
+    assert "sk-secret" not in repr([info, events])
+    for action in (Session(agent, id="a", owner="u2").approve, Session(agent, id="z").resume):
+        with pytest.raises(UnknownSession):
+            await action()
+    with pytest.raises(UnknownSession):
+        await Session(agent, id="a", owner="u2").send("mine now")
+    assert await store.prune(timedelta(days=1)) == 0
+    assert await store.prune(timedelta()) == 1
+    await store.delete("c")
+    assert [info.id for info in await store.sessions()] == ["a"]
+
+
+async def test_a_running_session_is_not_deleted():
+    session, latch, running = await held(echo)
+    with pytest.raises(StoreError, match="is running"):
+        await session.store.delete(session.id)
+    latch.opened.set()
+    await running
+
+
+async def test_the_default_store_is_private(private_home):
+    session = Session(scripted("main", "hi"))
+    await session.send("hi")
+    folder = os.path.dirname(session.store.location)
+    assert folder.startswith(str(private_home))
+    for path in [folder, *(entry.path for entry in os.scandir(folder))]:
+        assert not stat.S_IMODE(os.stat(path).st_mode) & 0o077
+
+
+def test_a_file_that_is_not_our_store_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "text").write_text("notes " * 100)
+    with closing(sqlite3.connect(tmp_path / "other")) as db:
+        db.execute("CREATE TABLE theirs (x)")
+    Store(tmp_path / "new")
+    with closing(sqlite3.connect(tmp_path / "new")) as db:
+        db.execute(f"VACUUM INTO '{tmp_path / 'newer'}'")
+    with closing(sqlite3.connect(tmp_path / "newer")) as db:
+        db.execute("PRAGMA user_version = 99")
+    for name, told in [
+        ("text", "not a retinue"),
+        ("other", "another program"),
+        ("newer", "Upgrade"),
+    ]:
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(StoreError, match=told):
+            Store(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+async def test_a_locked_store_is_waited_for_without_stalling_the_loop(tmp_path):
+    session = Session(scripted("main", "hi"), store=tmp_path / "s")
+    with closing(sqlite3.connect(tmp_path / "s", isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        asyncio.get_running_loop().call_later(0.1, db.rollback)
+        assert (await session.send("hi")).status == "done"
+
+
+async def test_stores_that_are_no_longer_used_hold_no_descriptors(tmp_path):
+    async def use(numbers):
+        for number in numbers:
+            await Session(scripted("main", "hi"), store=tmp_path / f"{number}").send("hi")
+        gc.collect()
+        return len(os.listdir("/dev/fd"))
+
+    assert await use(range(10)) >= await use(range(10, 30))
