@@ -1,5 +1,6 @@
 """The command line. Each command's module is imported only when it runs."""
 
+import io
 import logging
 import os
 import signal
@@ -14,6 +15,8 @@ from retinue.errors import ConfigError, RequestError, RetinueError, UnknownSessi
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("retinue")
     log.addHandler(Notices())
     log.propagate = False

@@ -63,11 +63,15 @@ def _parse_toml(text: str) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         line = re.search(r"line (\d+)", str(error))
         cause = f"It is not valid TOML: {error}."
-        raise Unreadable(int(line[1]) if line else 1, cause, "Mend that line.") from None
+        raise Unreadable(
+            int(line[1]) if line else text.count("\n") + 1, cause, "Mend that line."
+        ) from None
 
 
 def _read_header(definition: Definition) -> None:
     text = read_text(definition.path, definition.problems)
+    if not text or text.isspace():
+        raise Unreadable(1, "It is empty.", "Write it, or delete it.")
     if _is_toml(definition):
         header = Header(definition.problems)
         for key, value in _parse_toml(text).items():

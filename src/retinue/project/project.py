@@ -21,7 +21,7 @@ from retinue.errors import ConfigError
 from retinue.journal import SessionInfo
 from retinue.project import trust as trusting
 from retinue.project.modules import Code, declared_names, default_modules, load_code
-from retinue.project.settings import FILE, Settings, read_settings, user_folder
+from retinue.project.settings import FILE, Settings, read_settings, settings_file, user_folder
 from retinue.project.team import Team
 from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
@@ -71,7 +71,7 @@ class Project:
         if not os.path.isdir(self.folder):
             raise ConfigError(f"The project folder {self.folder} does not exist.")
         self._chain = up_to_git_root(self.folder)
-        with_settings = (place for place in self._chain if os.path.exists(f"{place}/{FILE}"))
+        with_settings = (place for place in self._chain if settings_file(place))
         self.base = next(with_settings, self.folder)
         """The folder of retinue.toml, to which its paths are relative."""
         self.trusted = trust or trusting.is_trusted(self.base)

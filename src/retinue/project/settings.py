@@ -3,8 +3,9 @@
 import os
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +20,7 @@ FILE = "retinue.toml"
 
 
 class Settings(Struct):
-    agent: str | None = None
+    agent: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     model: str | None = None
     tools: list[str] | None = None
     skills: list[str] = []
@@ -39,10 +40,19 @@ def user_folder() -> str:
     return platformdirs.user_config_dir("retinue")
 
 
+def settings_file(folder: str) -> str | None:
+    """In any letter case, as it would be found on macOS."""
+    with suppress(OSError):
+        for name in sorted(os.listdir(folder), reverse=True):
+            if name.lower() == FILE:
+                return os.path.join(folder, name)
+    return None
+
+
 def read_settings(folder: str) -> Settings:
     """A mistake stops start-up, since a setting that is passed over may be one that restricts."""
-    path = os.path.join(folder, FILE)
-    if not os.path.exists(path):
+    path = settings_file(folder)
+    if path is None:
         return Settings()
     try:
         problems: list[Problem] = []
