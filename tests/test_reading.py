@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support.folders import cli_json
 
 from retinue.definitions import read_body, read_definition
-from retinue.definitions.lists import as_list
 from retinue.definitions.strict import departures
+from retinue.lists import as_list
 
 QUIRKS = Path(__file__).with_name("quirks")
 EXPECTED = json.loads((QUIRKS / "expected.json").read_text())

@@ -22,8 +22,9 @@ class Requests(Hook):
     count = 0
 
     async def model(self, ctx, request, proceed):
+        reply = await proceed(ctx, request)
         self.count += 1
-        return await proceed(ctx, request)
+        return reply
 
 
 async def recover_and_compare(team, store, effects, clean):
@@ -44,13 +45,13 @@ async def clean_run(team, folder):
     return (result, len(ran(folder / "clean"))), len(await session.events())
 
 
-TEAMS = [crashing.nested_team]
+TEAMS = [crashing.nested_team, crashing.transfer_and_loop, crashing.background_tasks]
 
 
 @pytest.mark.parametrize("team", TEAMS)
 async def test_a_crash_at_every_append(team, tmp_path, monkeypatch):
     clean, length = await clean_run(team, tmp_path)
-    assert length > 40
+    assert length > 30
     write = SqliteJournal.write
     for last in range(length):
 

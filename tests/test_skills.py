@@ -231,7 +231,7 @@ def test_search_reads_unspaced_scripts():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("semantic", "least"), [(False, 0.55), (True, 0.72)])
+@pytest.mark.parametrize(("semantic", "least"), [(False, 0.55), (True, 0.75)])
 def test_f14_recall_on_labelled_queries(shared, corpus, semantic, least):
     skills = Skills.load(corpus[0], semantic=semantic)
     queries = map(json.loads, (shared / "corpus/queries.jsonl").read_text().splitlines())

@@ -1,37 +1,70 @@
 """Run teams of LLM agents written as Markdown files, durably, on any model."""
 
-from retinue.blocking import run
-from retinue.errors import RetinueError, ToolError
-from retinue.events import Event, Outcome, Request, TextDelta
-from retinue.result import Result
-from retinue.runtime.agent import Agent
-from retinue.runtime.context import Context
-from retinue.runtime.functions import tool
-from retinue.runtime.hooks import Hook
-from retinue.runtime.limits import Limits
-from retinue.runtime.tool import Call
-from retinue.session import Session
-from retinue.skills import Skill, Skills
-from retinue.store import Store
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Agent",
-    "Call",
-    "Context",
-    "Event",
-    "Hook",
-    "Limits",
-    "Outcome",
-    "Request",
-    "Result",
-    "RetinueError",
-    "Session",
-    "Skill",
-    "Skills",
-    "Store",
-    "TextDelta",
-    "ToolError",
-    "run",
-    "tool",
-]
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from retinue.blocking import run as run
+    from retinue.callbacks import Callbacks as Callbacks
+    from retinue.delegation.flows import flow as flow
+    from retinue.delegation.patterns import loop as loop
+    from retinue.delegation.patterns import parallel as parallel
+    from retinue.delegation.patterns import sequence as sequence
+    from retinue.delegation.tasks import Tasks as Tasks
+    from retinue.errors import RetinueError as RetinueError
+    from retinue.errors import ToolError as ToolError
+    from retinue.events import Event as Event
+    from retinue.events import Outcome as Outcome
+    from retinue.events import Request as Request
+    from retinue.events import TextDelta as TextDelta
+    from retinue.messages import Media as Media
+    from retinue.permissions import Permissions as Permissions
+    from retinue.result import Result as Result
+    from retinue.runtime.agent import Agent as Agent
+    from retinue.runtime.context import Context as Context
+    from retinue.runtime.functions import tool as tool
+    from retinue.runtime.hooks import Hook as Hook
+    from retinue.runtime.limits import Limits as Limits
+    from retinue.runtime.tool import Call as Call
+    from retinue.session import Session as Session
+    from retinue.skills import Skill as Skill
+    from retinue.skills import Skills as Skills
+    from retinue.store import Store as Store
+    from retinue.workspace import Workspace as Workspace
+else:
+    # Each name is imported on first use, so that a program pays only for what it uses.
+    _MODULES = {
+        "blocking": "run",
+        "callbacks": "Callbacks",
+        "delegation.flows": "flow",
+        "delegation.patterns": "loop parallel sequence",
+        "delegation.tasks": "Tasks",
+        "errors": "RetinueError ToolError",
+        "events": "Event Outcome Request TextDelta",
+        "messages": "Media",
+        "permissions": "Permissions",
+        "result": "Result",
+        "runtime.agent": "Agent",
+        "runtime.context": "Context",
+        "runtime.functions": "tool",
+        "runtime.hooks": "Hook",
+        "runtime.limits": "Limits",
+        "runtime.tool": "Call",
+        "session": "Session",
+        "skills": "Skill Skills",
+        "store": "Store",
+        "workspace": "Workspace",
+    }
+    _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'retinue' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"retinue.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -10,6 +10,7 @@ RetinueError
   ModelError          a provider failed, after any retries
   LimitReached
   ToolError           raised by a tool, to tell the model what went wrong
+    CallFailed
 """
 
 
@@ -64,3 +65,11 @@ class LimitReached(RetinueError):
 
 class ToolError(RetinueError):
     """Raise this in a tool to give the model exactly this message as an error result."""
+
+
+class CallFailed(ToolError):
+    """A flow's call did not finish. `status` says how it ended, such as `denied`."""
+
+    def __init__(self, message: str, status: str) -> None:
+        super().__init__(message)
+        self.status = status

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from retinue.messages import Json, Reply, as_text
+from retinue.messages import Json, Media, Reply, Usage, as_text
 
 Status = Literal["done", "paused", "limited", "failed", "cancelled"]
 RequestKind = Literal["approval", "question", "unknown-outcome"]
@@ -24,6 +24,11 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     )
     note: str = ""
     """What the caller is told ahead of the value, such as the cause of a failure."""
+    media: tuple[Media, ...] = ()
+    speaker: str = ""
+    """The agent to which it hands the conversation."""
+    shown: int = 0
+    """If set, a model is given only this many characters at first."""
 
     @property
     def text(self) -> str:
@@ -41,7 +46,11 @@ class Request(Struct, frozen=True, omit_defaults=True):
     arguments: Json
     path: str
     message: str = ""
-    """The question, or why approval is needed."""
+    """The question, or why approval is needed, with any diff."""
+    target: str = ""
+    """What the arguments resolved to, such as a path behind a link. An approval binds to it too."""
+    grant: tuple[str, ...] = ()
+    """The rules that allowing it for the session would add."""
 
 
 class Answer(Struct, frozen=True, omit_defaults=True, tag=True):
@@ -53,6 +62,7 @@ class Answer(Struct, frozen=True, omit_defaults=True, tag=True):
     verdict: Literal["approve", "deny", "answer"]
     text: str = ""
     arguments: Json | None = None
+    grant: tuple[str, ...] = ()
 
 
 class Event(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
@@ -73,6 +83,7 @@ class TurnStarted(Event):
     agent: str
     prompt: str
     token: str
+    media: tuple[Media, ...] = ()
 
 
 class TurnFinished(Event):
@@ -90,6 +101,7 @@ class MessageQueued(Event):
 
     prompt: str
     token: str
+    media: tuple[Media, ...] = ()
 
 
 class CallMade(Event):
@@ -97,6 +109,10 @@ class CallMade(Event):
 
     tool: str
     arguments: Json
+    task: Literal["", "foreground", "background"] = ""
+    """A task gets an id. One in the background outlives the call that made it."""
+    thread: str = ""
+    """The path of a finished call whose conversation it continues."""
 
 
 class CallStarted(Event):
@@ -112,23 +128,49 @@ class CallFinished(Event):
 
 
 class MessageAdded(Event):
-    """Text for an agent to read: its task, or a correction of its last answer."""
+    """Text for an agent to read: its task, a correction of its last answer, or some news."""
 
     text: str
-    source: Literal["task", "correction"] = "task"
+    source: Literal["task", "correction", "notice"] = "task"
+    mark: str = ""
+    """A mark that the thread gains in the same append."""
 
 
 class PrefixSet(Event):
-    """The system prompt and tools of the requests from here on."""
+    """The system prompt and tools of an agent's requests from here on."""
 
+    agent: str
     digest: int
     instructions: str | None = None
     """The text of computed instructions, which stands for the rest of the turn."""
 
 
-class ModelReplied(Event):
+class Transferred(Event):
+    source: str
+    target: str
+
+
+class Compacted(Event):
+    """From here on, a summary stands for the thread's first `cut` messages."""
+
+    cut: int
+    summary: str
+
+
+class Spent(Event):
+    """A model request outside the conversation, such as for a summary."""
+
     agent: str
+    model: str
+    usage: Usage
+
+
+class ModelReplied(Event):
     reply: Reply
+
+    @property
+    def agent(self) -> str:
+        return self.reply.agent
 
 
 class Asked(Event):
@@ -158,6 +200,21 @@ class Marked(Event):
     """The thread has gained something that lasts, such as an active skill."""
 
     key: str
+    value: str = ""
+
+
+class Granted(Event):
+    """These calls need no approval for the rest of the turn."""
+
+    rules: tuple[str, ...]
+
+
+class StateRead(Event):
+    """What a flow saw change in the state, so that it sees the same when it runs again."""
+
+    position: str
+    values: Json = {}
+    removed: tuple[str, ...] = ()
 
 
 class StateChanged(Event):
@@ -196,6 +253,11 @@ StoredEvent = (
     | AnswerRejected
     | Claimed
     | Marked
+    | Granted
+    | StateRead
+    | Transferred
+    | Compacted
+    | Spent
     | StateChanged
 )
 
@@ -203,6 +265,7 @@ StoredEvent = (
 class Send(Struct, frozen=True, tag=True):
     token: str
     prompt: str
+    media: tuple[Media, ...] = ()
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -1,6 +1,7 @@
 """What a model reads and writes: frozen data that belongs to no provider."""
 
 import re
+from base64 import b64encode
 from typing import Any, Literal
 
 import msgspec
@@ -52,8 +53,27 @@ class _Message(Struct, frozen=True, omit_defaults=True, dict=True):
     """A wire format keeps its encoding of a message in `__dict__`, so it encodes each once."""
 
 
+class Media(Struct, frozen=True, gc=False):
+    """An image or a PDF. A tool may return one, alone or in a list with text."""
+
+    mime: str
+    data: bytes
+
+    @property
+    def base64(self) -> str:
+        return b64encode(self.data).decode()
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.mime};base64,{self.base64}"
+
+    def __repr__(self) -> str:
+        return f"<Media {self.mime}, {len(self.data)} bytes>"
+
+
 class UserMessage(_Message, frozen=True):
     text: str
+    media: tuple[Media, ...] = ()
 
 
 class Reply(_Message, frozen=True):
@@ -70,6 +90,10 @@ class Reply(_Message, frozen=True):
     """Where the server put the reasoning, and so where it wants it back."""
     opaque: Any = None
     """Signed or encrypted blocks, for the provider that made them and nobody else."""
+    sources: tuple[str, ...] = ()
+    """The pages that a provider's own web search drew on."""
+    agent: str = ""
+    """Who spoke. The runtime fills it in."""
 
 
 class ToolMessage(_Message, frozen=True):
@@ -78,6 +102,7 @@ class ToolMessage(_Message, frozen=True):
     call: ToolCall
     text: str
     failed: bool = False
+    media: tuple[Media, ...] = ()
 
 
 Message = UserMessage | Reply | ToolMessage

@@ -10,7 +10,8 @@ from msgspec.structs import asdict
 from retinue.events import Request, Status
 from retinue.messages import Json, Usage, as_text
 from retinue.runtime.agent import Output
-from retinue.runtime.history import CallRecord, History
+from retinue.runtime.history import History
+from retinue.runtime.records import CallRecord
 
 
 class Denial(Struct, frozen=True):
@@ -61,7 +62,10 @@ def result_of(
     if record is None:
         return Result(session, "failed", error="Its process died before its message was stored.")
     turn, outcome = record.turn, record.outcome
-    status = record.status
+    status = history.status if record is history.turn else record.status
+    by_agent: dict[str, Usage] = {}
+    for (agent, _), used in turn.usage.items():
+        by_agent[agent] = by_agent.get(agent, Usage()) + used
     value = output = None
     if outcome and status == "done":
         value = outcome.value
@@ -81,7 +85,7 @@ def result_of(
         output,
         list(history.pending.values()),
         sum(turn.usage.values(), Usage()),
-        dict(turn.usage),
+        by_agent,
         list(reversed(denied.values())),
         outcome.note if outcome and status != "done" else "",
         value,

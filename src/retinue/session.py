@@ -9,18 +9,21 @@ from typing import Any, Generic
 
 import msgspec
 
-from retinue.errors import ConfigError, UnknownSession
+from retinue.delegation.flows import call_for_value
+from retinue.delegation.transfer import Cast, Floor, Speaking
+from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
 from retinue.events import Answer, Cancel, Event, Post, Request, Send
 from retinue.journal import Profile, acquire
-from retinue.messages import Json, well_formed
+from retinue.messages import Json, Media, well_formed
 from retinue.models import Model, Models
 from retinue.permissions.approval import Approval
+from retinue.permissions.policy import parse_rules
 from retinue.result import Result, result_of
-from retinue.runtime.agent import Agent, Output, converse
+from retinue.runtime.agent import Agent, Output, speak
 from retinue.runtime.answers import check_fit, check_taken, open_request
 from retinue.runtime.calls import execute
 from retinue.runtime.driver import Driver
-from retinue.runtime.guards import Once, Repeats
+from retinue.runtime.guards import MaxTurns, Once, Repeats
 from retinue.runtime.history import History
 from retinue.runtime.hooks import Chain, Hook
 from retinue.runtime.limits import Limits
@@ -30,7 +33,8 @@ from retinue.store import Location, Store
 
 FOLLOW = 0.05
 """Seconds between looks at a session that another holder is running."""
-_DEFAULT_HOOKS = Chain((), (Repeats(), Once(), Approval()), (converse, send, execute))
+_GUARDS = (Speaking(), MaxTurns(), Repeats(), Once(), Approval())
+_DEFAULT_HOOKS = Chain((Floor(),), _GUARDS, (speak, send, execute))
 _DEFAULT_LIMITS = Limits()
 
 
@@ -75,7 +79,16 @@ class Session(Generic[Output]):
         self._listeners: list[Listener] = []
         chosen = Models(models or {}, model or agent.model, default_model)
         chain = _DEFAULT_HOOKS.plus(hooks)
-        self._setup = Setup(self.id, deps, limits, chain, chosen, self._listeners)
+        self._setup = Setup(
+            self.id,
+            self.store.location,
+            deps,
+            limits,
+            chain,
+            chosen,
+            self._listeners,
+            call_for_value,
+        )
         self._history: History | None = None
         """The fold so far. An operation takes it while it runs, so none is ever shared."""
         self._driver: Driver | None = None
@@ -86,21 +99,39 @@ class Session(Generic[Output]):
         """The main agent's model. Raises `ConfigError` if it cannot be used."""
         return self._setup.models.main
 
-    async def send(self, prompt: str) -> Result[Output]:
+    async def send(self, prompt: str, media: Sequence[Media] = ()) -> Result[Output]:
         """Give the agent a message, and return when the session is at rest."""
         if not isinstance(prompt, str) or not prompt.strip():
             raise ConfigError(f"The prompt must be some text, not {prompt!r}.")
-        model = self.model  # A missing key is reported before anything is stored.
-        if self._profile.origin:
-            self._profile.origin["chosen_model"] = model.name
-        return await self._advance(Send(_token(), well_formed(prompt)))
+        self._check_model()
+        return await self._advance(Send(_token(), well_formed(prompt), tuple(media)))
 
     async def approve(
-        self, request: str | None = None, arguments: Json | None = None
+        self,
+        request: str | None = None,
+        arguments: Json | None = None,
+        *,
+        always: bool | str = False,
     ) -> Result[Output]:
-        """Let a call run, with other `arguments` if given. The id is optional if one is open."""
+        """Let a call run, with other `arguments` if given. The id is optional if one is open.
+
+        With `always`, such calls need no approval for the rest of the session: those of the
+        request's own `grant`, or of the rules given.
+        """
         edited = None if arguments is None else _plain(arguments, "arguments")
-        return await self._settle(request, Answer(_token(), "", "approve", arguments=edited))
+        grant = (
+            [rule.text for rule in parse_rules(always, False)] if isinstance(always, str) else []
+        )
+        if always is True:
+            asked = open_request(await self._read(), request, self.id)
+            request, grant = asked.id, list(asked.grant)
+            if not grant:
+                raise InvalidAnswer(
+                    f"Request {request} is of a kind that always asks. Approve it once."
+                )
+        return await self._settle(
+            request, Answer(_token(), "", "approve", "", edited, tuple(grant))
+        )
 
     async def deny(self, request: str | None = None, reason: str = "") -> Result[Output]:
         return await self._settle(request, Answer(_token(), "", "deny", well_formed(reason or "")))
@@ -180,6 +211,13 @@ class Session(Generic[Output]):
     async def events(self, after: int = 0) -> list[Event]:
         return await self.store.events(self.id, after=after, owner=self._profile.owner)
 
+    def _check_model(self) -> None:
+        """A missing key is reported before anything is stored. A flow may need no model itself."""
+        if self.agent.kind == "agent":
+            name = self.model.name
+            if self._profile.origin:
+                self._profile.origin["chosen_model"] = name
+
     async def _read(self) -> History:
         history, self._history = self._history or History(), None
         history.extend(await self.events(history.length))
@@ -189,7 +227,7 @@ class Session(Generic[Output]):
     async def _settle(self, request_id: str | None, answer: Answer) -> Result[Output]:
         request = open_request(await self._read(), request_id, self.id)
         check_fit(request, answer)
-        self.model  # noqa: B018 - an answer is not taken by a process that cannot go on
+        self._check_model()
         return await self._advance(msgspec.structs.replace(answer, request=request.id))
 
     async def _advance(self, post: Post | None, *, retry: bool = False) -> Result[Output]:
@@ -227,12 +265,12 @@ class Session(Generic[Output]):
         return self._result(history, post.token if isinstance(post, Send) else "")
 
     def _result(self, history: History, token: str = "") -> Result[Output]:
-        output = self.agent.output
+        turn, output = history.turns.get(token) or history.turn, self.agent.output
+        if turn and self.agent.transfers:  # The type is that of the agent that answered.
+            output = Cast.of(self.agent).agents.get(turn.agent, self.agent).output
         if token in history.queue:
             return Result(self.id, "paused", pending=list(history.pending.values()))
-        return result_of(
-            self.id, history, history.turns.get(token), output.load if output else None
-        )
+        return result_of(self.id, history, turn, output.load if output else None)
 
 
 def _token() -> str:

@@ -1,5 +1,6 @@
 """The tree of calls, rebuilt from events alone."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -25,6 +26,9 @@ class Node:
     model: str = ""
     usage: Usage = field(default_factory=Usage)
     """Its own model requests, without its children's."""
+    background: bool = False
+    speakers: list[str] = field(default_factory=list)
+    """The agents to which the conversation was handed, in order."""
     children: "list[Node]" = field(default_factory=list)
 
     @property
@@ -55,6 +59,12 @@ class CallTree:
             case events.ModelReplied():
                 node = self._node(event, event.agent)
                 node.model, node.usage = event.reply.model, node.usage + event.reply.usage
+            case events.Spent():
+                self._node(event, event.agent).usage += event.usage
+            case events.Transferred():
+                self._node(event, event.source).speakers.append(event.target)
+            case events.CallMade():
+                self._node(event, event.tool).background = event.task == "background"
             case events.CallStarted():
                 node = self._node(event, event.tool)
                 node.kind, node.arguments, node.started = event.kind, event.arguments, event.time
@@ -83,7 +93,7 @@ class CallTree:
     def _add(self, path: str, name: str, time: float) -> Node:
         """A reader that joined late makes up the calls above from the path."""
         parent, _, last = path.rpartition("/")
-        node = self.nodes[path] = Node(path, name or last.rpartition(".")[0], time)
+        node = self.nodes[path] = Node(path, name or re.sub(r"[.@][\d-]+$", "", last), time)
         above = (self.nodes.get(parent) or self._add(parent, "", time)) if parent else None
         (above.children if above else self.turns).append(node)
         return node

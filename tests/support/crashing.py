@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from retinue import Context, Session, tool
+from retinue import Context, Session, Tasks, loop, parallel, tool
 from retinue.events import ModelReplied
 from retinue.journal import Lease
 from retinue.testing import call
@@ -44,6 +44,31 @@ def nested_team(effects):
     return scripted("main", calls, echo, tools=[middle, leaf, write])
 
 
+def transfer_and_loop(effects):
+    pay = effect_tool(effects, "pay", approval=True)
+
+    def second_round(request):
+        return [call("exit_loop")] if "<result" in request.messages[0].text else "again"
+
+    payer = scripted("payer", call("pay", what="in loop"), echo, tools=[pay])
+    rounds = loop("rounds", [parallel("both", [payer, scripted("judge", second_round, "enough")])])
+    steps = [call("pay", what="own"), call("rounds", task="go"), "reported"]
+    expert = scripted("expert", *steps, tools=[pay, rounds], after_turn="report")
+    hand_over = call("transfer_to_agent", agent_name="expert")
+    return scripted("root", hand_over, lambda r: r.messages[-3].text, transfers=[expert])
+
+
+def background_tasks(effects):
+    def task(name, **more):
+        return call("Task", prompt="go", subagent_type=name, run_in_background=True, **more)
+
+    pay = effect_tool(effects, "pay", approval=True)
+    leaf = scripted("leaf", call("pay", what="deep"), echo, tools=[pay])
+    middle = scripted("middle", task("leaf"), "waiting", "middle done", tools=[Tasks([leaf])])
+    steps = [task("middle"), call("pay", what="top"), "waiting", lambda r: r.messages[-1].text]
+    return scripted("main", *steps, tools=[Tasks([middle]), pay])
+
+
 def ran(effects):
     return Counter(Path(effects).read_text().split() if Path(effects).exists() else [])
 
@@ -51,7 +76,7 @@ def ran(effects):
 async def operate(session, effects, result):
     """Approves, and looks at the world to settle what is unknown, as a careful operator would."""
     while result.status == "paused":
-        request = result.pending[0]
+        request = min(result.pending, key=lambda request: len(request.path))
         if request.kind == "unknown-outcome" and ran(effects)[request.path]:
             result = await session.answer(request.id, request.arguments["what"])
         else:

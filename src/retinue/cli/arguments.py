@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from retinue import __version__
 
+MODES = ("default", "acceptEdits", "plan", "dontAsk", "bypassPermissions")
 STATUSES = ("done", "paused", "limited", "failed", "cancelled", "running", "interrupted")
 
 
@@ -33,6 +34,10 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     settling = ("id", "request", "store", "json")
     approve = command("approve", "turns:approve", "Approve a request, and go on", *settling)
     approve.add_argument("--args", metavar="JSON", help="arguments to change, as a JSON object")
+    approve.add_argument(
+        "--always", action="store_true", help="and allow such calls for the session"
+    )
+    approve.add_argument("--allow", metavar="RULE", help="and allow this rule for the session")
     deny = command("deny", "turns:deny", "Deny a request, and go on", *settling)
     deny.add_argument("--reason", default="", help="what the model is told")
     answer = command("answer", "turns:answer", "Answer a request, and go on", *settling)
@@ -67,6 +72,13 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     check = command("check", "files:check", "Find mistakes in the files", "folder", "json")
     check.add_argument("paths", nargs="*", metavar="PATH", help="files or folders to check")
     check.add_argument("--strict", action="store_true", help="apply the Agent Skills specification")
+    graph = command(
+        "graph", "sessions:graph", "Draw the team, or what a session ran", "folder", "store"
+    )
+    graph.add_argument("session", nargs="?", metavar="ID")
+    graph.add_argument("--agent", help="the main agent")
+    graph.add_argument("--format", choices=("tree", "mermaid"), default="tree")
+    graph.add_argument("--mermaid", dest="format", action="store_const", const="mermaid")
     init = command("init", "scaffold:init", "Start a project, a skill or an agent")
     init.add_argument("words", nargs="*", metavar="[DIR | skill NAME | agent NAME]")
     init.add_argument("-C", dest="folder", metavar="DIR", help="the project folder")
@@ -88,6 +100,15 @@ def _folder(parser: ArgumentParser) -> None:
 def _launch(parser: ArgumentParser) -> None:
     parser.add_argument("--agent", help="the main agent")
     parser.add_argument("--model", help="the main agent's model, as provider:name")
+    for verb in ("allow", "deny"):
+        parser.add_argument(
+            f"--{verb}", action="append", default=[], metavar="RULE", help="such as 'Bash(git *)'"
+        )
+    parser.add_argument("--permission-mode", choices=MODES, metavar="MODE", help=", ".join(MODES))
+    parser.add_argument("--sandbox", choices=("on", "off"), help="for commands (default: on)")
+    parser.add_argument(
+        "--fail-on-denied", action="store_true", help="exit with 1 if any call was denied"
+    )
     _limits(parser)
 
 

@@ -25,6 +25,9 @@ def tree_lines(node: Node, first: str = "", rest: str = "") -> Iterator[tuple[st
 
 def details(node: Node) -> str:
     parts = [] if node.kind == "turn" else [brief_arguments(node.arguments)]
+    parts += [f"⇢ {one_line(speaker, 60)}" for speaker in node.speakers]
+    if node.background:
+        parts.insert(0, "(background)")
     if node.outcome and (node.kind != "turn" or node.status != "done"):
         parts.append(f"→ {one_line(node.outcome.text, 90)}")
     if node.usage.requests:

@@ -36,6 +36,11 @@ def launch_from_flags(options: Namespace, store: Store) -> Launch:
         model=options.model or launch.model,
         trust=options.trust or launch.trust,
         limits=launch.limits | limit_flags(options),
+        allow=list(dict.fromkeys([*launch.allow, *options.allow])),
+        deny=list(dict.fromkeys([*launch.deny, *options.deny])),
+        mode=options.permission_mode or launch.mode,
+        sandbox=options.sandbox == "on" if options.sandbox else launch.sandbox,
+        fail_on_denied=options.fail_on_denied or launch.fail_on_denied,
     )
 
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 import msgspec
 
 from retinue.cli.drawing import commands_for, describe, plain_line, tokens, tree_lines
-from retinue.cli.terminal import print_json, print_table, say
+from retinue.cli.terminal import output_reserved, print_json, print_table, say
 from retinue.errors import ConfigError
 from retinue.result import result_of
 from retinue.runtime.history import History
@@ -76,4 +76,21 @@ def _list(store: Store, options: Namespace) -> int:
             for i in found
         ]
         print_table([("ID", "STATUS", "UPDATED", "AGENT", "FIRST MESSAGE"), *rows])
+    return 0
+
+
+def graph(options: Namespace) -> int:
+    from retinue.graph import draw
+    from retinue.project import Project
+
+    if options.session:
+        say(
+            draw(
+                CallTree(asyncio.run(Store(options.store).events(options.session))), options.format
+            )
+        )
+        return 0
+    with output_reserved():
+        agent = Project(options.folder or ".", trust=options.trust).agent(options.agent)
+    say(draw(agent, options.format))
     return 0

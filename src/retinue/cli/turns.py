@@ -9,6 +9,7 @@ import termios
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from retinue.cli.terminal import ask, at_terminal, complain, output_reserved, pr
 from retinue.errors import ConfigError, RequestError, UnknownSession
 from retinue.events import Request
 from retinue.messages import Json, as_text, json_object
+from retinue.project import Launch
 from retinue.result import Result
 from retinue.runtime.agent import Agent
 from retinue.session import Session
@@ -41,6 +43,7 @@ def run(options: Namespace) -> int:
     launch = launch_from_flags(options, store)
     return _carry_out(
         options,
+        launch,
         lambda: open_session(launch, options.session, store, may_ask=not options.json),
         lambda session: session.send(prompt),
     )
@@ -48,7 +51,8 @@ def run(options: Namespace) -> int:
 
 def approve(options: Namespace) -> int:
     changes = None if options.args is None else _changes(options.args)
-    return _go_on(options, lambda session: _approve(session, options.request, changes))
+    always = options.allow or options.always
+    return _go_on(options, lambda session: _approve(session, options.request, changes, always))
 
 
 def deny(options: Namespace) -> int:
@@ -81,14 +85,14 @@ def _changes(text: str) -> Json:
 
 
 async def _approve(
-    session: Session[Any], request_id: str | None, changes: Json | None
+    session: Session[Any], request_id: str | None, changes: Json | None, always: bool | str = False
 ) -> Result[Any]:
     """The arguments that are not named stay as they were."""
     if changes is not None:
         matches = [r for r in await session.pending() if request_id in (None, r.id)]
         if len(matches) == 1:
             request_id, changes = matches[0].id, matches[0].arguments | changes
-    return await session.approve(request_id, changes)
+    return await session.approve(request_id, changes, always=always)
 
 
 def _go_on(options: Namespace, action: Action) -> int:
@@ -101,10 +105,12 @@ def _go_on(options: Namespace, action: Action) -> int:
         except ConfigError as error:
             raise ConfigError(f"Session {options.session} cannot be rebuilt. {error}") from None
 
-    return _carry_out(options, reopen, action)
+    return _carry_out(options, launch, reopen, action)
 
 
-def _carry_out(options: Namespace, opener: Callable[[], Session[Any]], action: Action) -> int:
+def _carry_out(
+    options: Namespace, launch: Launch, opener: Callable[[], Session[Any]], action: Action
+) -> int:
     interactive = at_terminal() and not options.json
     store = options.store and os.path.abspath(os.path.expanduser(options.store))
     with output_reserved():
@@ -117,6 +123,8 @@ def _carry_out(options: Namespace, opener: Callable[[], Session[Any]], action: A
                 except RequestError as error:
                     complain(str(error))
                     result = asyncio.run(session.result())
+    if launch.fail_on_denied and result.denied and result.status == "done":
+        result = replace(result, status="failed", error="A call was denied (--fail-on-denied).")
     _report(result, store)
     if options.json:
         print_json(result.to_json())
@@ -191,14 +199,17 @@ def _choose(request: Request) -> Action | None:
     if request.kind == "question":
         text = ask("Your answer (empty for later): ")
         return (lambda session: session.answer(request.id, text)) if text else None
+    always = f"[s]ession: {', '.join(request.grant)}, " * bool(request.grant)
     question = {
-        "approval": "Approve? [y]es, [n]o, [e]dit, [l]ater: ",
+        "approval": f"Approve? [y]es, {always}[n]o, [e]dit, [l]ater: ",
         "unknown-outcome": "Run it again? [y]es, [n]o, [a]nswer with its result, [l]ater: ",
     }[request.kind]
     while True:
         match ask(question).lower(), request.kind:
             case "y" | "yes", _:
                 return lambda session: session.approve(request.id)
+            case "s" | "session", "approval" if request.grant:
+                return lambda session: session.approve(request.id, always=True)
             case "n" | "no", _:
                 return partial(Session.deny, request=request.id, reason=ask("Why (optional)? "))
             case "e" | "edit", "approval":

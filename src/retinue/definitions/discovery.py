@@ -125,6 +125,8 @@ class Finder:
     """Links that lead out of this folder are not followed, and are noted in `escapes`."""
     escapes: list[str] = field(default_factory=list)
     scope: Literal["project", "user", "built-in"] = "project"
+    plugins: dict[str, str] = field(default_factory=dict)
+    """Their folders, each with its scope."""
     _seen: set[str] = field(default_factory=set)
     _named: dict[tuple[str, str], Definition] = field(default_factory=dict)
 
@@ -147,7 +149,7 @@ class Finder:
             self._register(definition)
 
     def add_plugin(self, folder: str) -> None:
-        manifest = read_manifest(folder)
+        manifest, self.plugins[folder] = read_manifest(folder), self.scope
         namespace = str(manifest.get("name") or os.path.basename(folder))
         kinds: tuple[Holds, ...] = ("skills", "commands", "agents")
         for holds in kinds:
@@ -167,8 +169,10 @@ class Finder:
 
     def _register(self, definition: Definition) -> None:
         definition.scope = self.scope
-        self.found.append(definition)
         first = self._named.setdefault((definition.kind, definition.name), definition)
+        if first is not definition and self.scope == "built-in":  # It is there to be replaced.
+            return
+        self.found.append(definition)
         if first is not definition:
             definition.shadowed = True
             cause = f"It is shadowed by {first.path}, which has the same name."

@@ -20,7 +20,7 @@ KNOWN = (
     *RESTRICTIONS, *TEXTS, *FLAGS, *NAME_LISTS, "model", "inputs", "output", "output-key",
     "after-turn", "context", "agent", "effort", "maxTurns", "isolation", "memory", "hooks",
     "mcpServers", "kind", "agent_card_url", "auth", "developer_instructions", "flow", "mode",
-    "color", "license", "compatibility", "metadata", "version", "max-rounds",
+    "color", "license", "compatibility", "metadata", "version", "max-rounds", "result",
 )  # fmt: skip
 
 
@@ -52,13 +52,17 @@ def misspelt_restriction(key: str) -> str | None:
 
 _BOTH = {
     *TOOL_LISTS, "name", "description", "model", "disallowedTools", "inputs", "output",
-    "output-key", "license", "compatibility", "metadata",
+    "output-key", "license", "compatibility", "metadata", "effort", "hooks", "maxTurns",
 }  # fmt: skip
 HONOURED = {
     "skill": _BOTH | {
         "when_to_use", "argument-hint", "arguments", "disable-model-invocation", "user-invocable",
         "context", "agent",
     },
-    "agent": _BOTH | {"skills", "permission"},
+    "agent": _BOTH | {
+        "skills", "permission", "permissionMode", "sandbox_mode", "background", "isolation",
+        "memory", "transfers", "after-turn", "transfer-back", "flow", "steps", "max-rounds",
+        "result", "disable-model-invocation", "disable", "infer", "mode", "agents",
+    },
 }  # fmt: skip
 """The keys that take effect, or that only inform. `retinue check` lists a file's others."""

@@ -60,6 +60,10 @@ class Definition(Struct, kw_only=True):
         value = self.fields.get(key)
         return value or None if isinstance(value, str) else None
 
+    def names(self, key: str) -> list[str]:
+        value = self.fields.get(key)
+        return list(map(str, value)) if isinstance(value, list) else []
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.fields.get(key)
         return value if isinstance(value, bool) else default

@@ -25,6 +25,9 @@ class ModelRequest(Struct, frozen=True):
     """The schema that a final answer must fit. The system prompt states it too."""
     answer_only: bool = False
     """The tools stay declared, so that the prefix is unchanged, but none should be called."""
+    effort: str | None = None
+    web_search: bool = False
+    """Let the provider search the web itself. See `Model.searches`."""
 
 
 class Sink(Protocol):
@@ -43,6 +46,8 @@ class Model(ABC):
     """`provider:name`."""
     at_vendor: bool = False
     """Its server is the provider's own, and so has that provider's other models too."""
+    searches: bool = False
+    """It can search the web itself."""
 
     @abstractmethod
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:

@@ -87,6 +87,8 @@ class ChatModel(HttpModel):
             head += b',"tools":[%b]' % b",".join(self.encoded(request.tools, _tool))
             if request.answer_only:
                 head += b',"tool_choice":"none"'
+        if request.effort:
+            head += b',"reasoning_effort":%b' % encode(request.effort)
         # Joined this way, a long history is copied once.
         messages[0] = b'%b,"messages":[%b' % (head, messages[0])
         messages[-1] += b"]}"

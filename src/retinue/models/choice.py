@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from importlib.util import find_spec
 
@@ -95,8 +95,21 @@ class Models:
             model = default if isinstance(default, Model) else self._build(default or "")
         return self._resolve(spec, model, model)
 
-    def resolve(self, spec: str | Model | None, caller: Model) -> Model:
-        return caller if spec is None else self._resolve(spec, caller, self.main)
+    def resolve(self, spec: str | Model, caller: Callable[[], Model]) -> Model:
+        """`caller` is asked only if need be, since a flow at the top may have no model."""
+        own = self._unalias(spec)
+        if isinstance(own, Model):
+            return own
+        if own and names_provider(own):
+            return self._build(own)
+        return self._resolve(spec, caller(), self.main)
+
+    def may_choose(self, spec: str) -> bool:
+        """Whether a model may pick this one: it must send data to no provider that is new."""
+        provider = spec.partition(":")[0]
+        chosen = {self.main.provider, *(model.provider for model in self._built.values())}
+        chosen |= {str(alias).partition(":")[0] for alias in self._aliases.values()}
+        return spec in self._aliases or not names_provider(spec) or provider in chosen
 
     def _resolve(self, spec: str | Model | None, caller: Model, main: Model) -> Model:
         spec = self._unalias(spec)

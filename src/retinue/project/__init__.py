@@ -1,5 +1,6 @@
 """From a folder to an agent: settings, trust, discovery and wiring."""
 
 from retinue.project.project import Launch, Project
+from retinue.project.team import load_tasks
 
-__all__ = ["Launch", "Project"]
+__all__ = ["Launch", "Project", "load_tasks"]

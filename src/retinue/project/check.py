@@ -18,7 +18,7 @@ from retinue.project.project import Project
 from retinue.runtime.fields import shape_of
 from retinue.runtime.names import choices
 from retinue.skills.agents import typed_fields
-from retinue.skills.selection import matching, words_of
+from retinue.skills.selection import IMPLIED, matching, words_of
 
 _CODE = re.compile(r"(?ms)^ *(```|~~~).*?^ *\1|`[^`\n]*`")
 _LINK = re.compile(r"\]\(<?(?![a-zA-Z][\w+.-]*:|[#/~$])([^()\s<>#?{}*]+\.\w{1,8})[)#>]")
@@ -73,7 +73,7 @@ class _Checker:
 
     def _exists(self, name: str) -> bool:
         named = name in self._agents or name in self._skills
-        return named or name == "*" or bool(matching(name, self._tools))
+        return named or name in IMPLIED or bool(matching(name, self._tools))
 
     def _hint(self, name: str, known: Sequence[str] | set[str]) -> str:
         if name not in self._hints:
@@ -97,8 +97,15 @@ class _Checker:
         if models and not any(m in self._project.aliases or is_known_model(m) for m in models):
             cause = f"The model {models[0]!r} is not one that we know, so its caller's is used."
             file.report("warning", "model", cause, "Write provider:name, or add it under [models].")
-        for key, kind in (("skills", "skill"), ("transfers", "agent"), ("agent", "agent")):
+        for key, kind in (
+            ("skills", "skill"),
+            ("transfers", "agent"),
+            ("steps", "agent"),
+            ("agent", "agent"),
+        ):
             value = file.fields.get(key) if key in HONOURED[file.kind] else None
+            if key == "steps" and "flow" not in file.fields:  # OpenCode's, which is a number.
+                continue
             for name in [value] if isinstance(value, str) else value or ():
                 self._need(file, key, kind, str(name))
 

@@ -7,8 +7,11 @@ import sys
 import traceback
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
+from retinue.delegation.registry import SubAgent
 from retinue.errors import ConfigError
+from retinue.runtime.agent import Agent
 from retinue.runtime.hooks import Hook
 from retinue.runtime.tool import Tool, Toolset
 from retinue.skills import Skill
@@ -21,6 +24,9 @@ class Code:
     tools: list[Tool | Toolset] = field(default_factory=list)
     skills: list[Skill] = field(default_factory=list)
     hooks: list[Hook] = field(default_factory=list)
+    sub_agents: list[Agent[Any] | SubAgent] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    """Every module that loading them imported."""
 
 
 def default_modules(base: str) -> list[str]:
@@ -34,6 +40,7 @@ def default_modules(base: str) -> list[str]:
 
 def load_code(paths: list[str]) -> Code:
     code, names = Code(), dict[str, object]()
+    before = set(sys.modules)
     for path in paths:
         module = import_file(path)
         code.hooks += getattr(module, "HOOKS", ())
@@ -44,6 +51,12 @@ def load_code(paths: list[str]) -> Code:
                 if value.name and names.setdefault(value.name, value) is not value:
                     raise ConfigError(f"{path}: two tools are named {value.name!r}. Rename one.")
                 code.tools.append(value)
+            elif hasattr(type(value), "run_task") and value not in code.sub_agents:
+                code.sub_agents.append(value)
+    files = (getattr(sys.modules[name], "__file__", None) for name in sys.modules.keys() - before)
+    code.files = [
+        file for file in files if file and not file.startswith((sys.prefix, sys.base_prefix))
+    ]
     return code
 
 
@@ -57,8 +70,7 @@ def import_file(path: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None or not os.path.isfile(path):
         raise ConfigError(f"{path} is not a Python file. Check `tools` in retinue.toml.")
-    if (folder := os.path.dirname(path)) not in sys.path:
-        sys.path.append(folder)
+    sys.path.append(folder := os.path.dirname(path))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
@@ -68,6 +80,10 @@ def import_file(path: str) -> ModuleType:
         lines = [frame.lineno for frame in frames if frame.filename == path]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         raise ConfigError(f"{path}:{line}: {type(error).__name__}: {error}") from error
+    finally:  # Else any file that an agent wrote there could pass for a missing optional module.
+        sys.path.reverse()
+        sys.path.remove(folder)
+        sys.path.reverse()
     return module
 
 
@@ -88,7 +104,10 @@ def declared_names(path: str) -> set[str]:
                 names.add(node.name)
             case ast.keyword(arg="name", value=ast.Constant(value=str(name))):
                 names.add(name)
-            case ast.Call(func=ast.Name(id="Agent" | "Skill"), args=[ast.Constant(str(name)), *_]):
+            case ast.Call(
+                func=ast.Name(id="Agent" | "Skill" | "sequence" | "parallel" | "loop"),
+                args=[ast.Constant(str(name)), *_],
+            ):
                 names.add(name)
             case ast.ImportFrom():
                 names.update(alias.name for alias in node.names)

@@ -7,26 +7,40 @@ from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from retinue.definitions.discovery import (
     HOME_FOLDERS,
     MANIFEST,
     PROJECT_FOLDERS,
     Finder,
+    is_inside,
     locate,
     up_to_git_root,
     warn_of_unusable,
 )
 from retinue.errors import ConfigError
 from retinue.journal import SessionInfo
+from retinue.permissions import Mode, Permissions
 from retinue.project import trust as trusting
+from retinue.project.claude import ClaudeSettings
 from retinue.project.modules import Code, declared_names, default_modules, load_code
-from retinue.project.settings import FILE, Settings, read_settings, settings_file, user_folder
-from retinue.project.team import Team
+from retinue.project.settings import (
+    FILE,
+    Rules,
+    Settings,
+    read_settings,
+    settings_file,
+    user_folder,
+)
+from retinue.project.team import BUILT_IN, Team
 from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
 from retinue.session import Session
+from retinue.skills.agents import mode_of
 from retinue.skills.selection import pool_of
+from retinue.workspace import Sandbox
+from retinue.workspace.workspace import TOOLS, Workspace
 
 log = logging.getLogger("retinue")
 
@@ -39,6 +53,11 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     model: str | None = None
     trust: bool = False
     limits: dict[str, Any] = {}
+    allow: list[str] = []
+    deny: list[str] = []
+    mode: Mode | None = None
+    sandbox: bool | None = None
+    fail_on_denied: bool = False
     chosen_model: str | None = None
     """What the main agent ran on, so that another shell's keys do not change the provider."""
 
@@ -57,7 +76,8 @@ class Project:
 
     Args:
         trust: Let the folder run its code and widen settings. Without it, only what narrows counts.
-        limits: Limits by name, over those of the settings.
+        flags: The other fields of `Launch`, which come over the settings: `limits`, `allow`,
+            `deny`, `mode`, `sandbox`.
     """
 
     def __init__(
@@ -65,7 +85,7 @@ class Project:
         folder: str | os.PathLike[str] = ".",
         *,
         trust: bool = False,
-        limits: dict[str, Any] | None = None,
+        **flags: Any,
     ) -> None:
         self.folder = os.path.realpath(os.path.expanduser(folder))
         if not os.path.isdir(self.folder):
@@ -87,13 +107,14 @@ class Project:
             self.settings = trusting.restrict(
                 own, self.base, self._chain[-1], ceiling, self.ignored
             )
-        self._limit_flags = limits or {}
-        self.limits = Limits(**self.user.limits | self.settings.limits | self._limit_flags)
+        self.launch = replace(Launch(self.folder, **flags), trust=self.trusted)
+        self._claude = ClaudeSettings(self.base, self.trusted, self.ignored)
+        self.limits = Limits(**self.user.limits | self.settings.limits | self.launch.limits)
         self.aliases = self.user.models | self.settings.models
 
     @classmethod
     def reopen(cls, launch: Launch) -> Self:
-        return cls(launch.folder, trust=launch.trust, limits=launch.limits)
+        return cls(**asdict(launch))
 
     @cached_property
     def files(self) -> Finder:
@@ -111,6 +132,10 @@ class Project:
         _add_configured(finder, self.user, user_folder())
         finder.add_usual(user_folder(), {"skills": ("skills",), "agents": ("agents",)})
         finder.add_usual(home, HOME_FOLDERS)
+        finder.scope = "built-in"
+        finder.add(BUILT_IN, "agents")
+        for plugin in finder.plugins:
+            self._claude.add_plugin(plugin, self.trusted or finder.plugins[plugin] == "user")
         for definition in finder.found if not self.trusted else ():
             if definition.scope == "project":
                 trusting.restrict_file(definition, self.ignored)
@@ -132,13 +157,78 @@ class Project:
                 f"{', '.join(self.ignored[:5])}{more}. Add --trust to use them."
             )
         semantic = self.settings.semantic_search or self.user.semantic_search
-        return Team(files, self.code, self.folder, semantic=semantic)
+        return Team(files, self.code, self.workspace, semantic=semantic, trusted=self.trusted)
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        own, users = self.settings.sandbox, self.user.sandbox
+        enabled = (
+            own.enabled and users.enabled if self.launch.sandbox is None else self.launch.sandbox
+        )
+        modules = [*self.modules, *self.code.files]
+        sources = [*self.settings.skills, *self.settings.agents, *self.settings.plugins]
+        files = [file for file in self.files.found if file.scope != "built-in"]
+        skills = {os.path.dirname(f.path) for f in files if f.kind == "skill" and not f.command}
+        return Workspace(
+            self.folder,
+            sandbox=Sandbox(enabled, own.network or users.network, [*own.env, *users.env]),
+            readable=[
+                *(
+                    folder
+                    for folder in skills
+                    if not is_inside(folder, self.folder) or os.path.islink(folder)
+                ),
+                *self.files.plugins,
+                *(os.path.join(self.base, os.path.expanduser(path)) for path in own.readable),
+                *users.readable,
+            ],
+            writable=[
+                *(os.path.join(self.base, os.path.expanduser(path)) for path in own.writable),
+                *users.writable,
+                *self._claude.folders,
+            ],
+            protected=[
+                *modules,
+                *(os.path.join(os.path.dirname(module), "__pycache__") for module in modules),
+                *(locate(source, self.base) for source in sources),
+                *self._claude.scripts,
+            ],
+            trusted=self.trusted,
+        )
+
+    def permissions(self, agent: str) -> list[Permissions]:
+        """The first holds the session's mode, which the others can only narrow."""
+        own, users, launch = self.settings.permissions, self.user.permissions, self.launch
+        layers = [
+            (Rules(launch.mode, launch.allow, [], launch.deny), self.folder),
+            (own, self.base),
+        ]
+        layers += [*self._claude.rules, (users, user_folder())]
+        file = self.team.agent_files.get(agent)
+        modes: list[Mode | None] = [
+            *(rules.mode for rules, _ in layers),
+            mode_of(file) if file else None,
+            "default",
+        ]
+        return [
+            Permissions(mode=next(filter(None, modes))),
+            *(
+                Permissions(allow=r.allow, ask=r.ask, deny=r.deny, source=base)
+                for r, base in layers
+            ),
+        ]
 
     def tool_names(self) -> list[str]:
         """What a tool list can name. An untrusted project's code is read for this, not run."""
         unrun = [] if self.trusted else self.modules
         declared = [name for path in unrun for name in declared_names(path)]
-        return [*pool_of(self.code.tools), *declared, "Skill"]
+        return [
+            *pool_of(self.code.tools),
+            *declared,
+            *(tool.__name__ for tool in TOOLS),
+            "Skill",
+            "Task",
+        ]
 
     def agent(self, name: str | None = None) -> Agent[Any]:
         """The named agent or skill; else the one that the settings name; else the built-in one."""
@@ -155,16 +245,15 @@ class Project:
         """A session that the command line can take up by its id. `options` are `Session`'s."""
         main = self.agent(agent)
         default = self.settings.model or default_model or self.user.model
-        launch = Launch(
-            self.folder, agent or self.settings.agent, model, self.trusted, self._limit_flags
-        )
+        launch = replace(self.launch, agent=agent or self.settings.agent, model=model)
+        hooks = [*self.permissions(main.name), *self.code.hooks, *options.pop("hooks", ())]
         return Session(
             main,
             model=model,
             default_model=default,
             models=self.aliases,
             limits=self.limits,
-            hooks=[*self.code.hooks, *options.pop("hooks", ())],
+            hooks=[*hooks, *self._claude.hooks],
             origin=msgspec.to_builtins(launch),
             **options,
         )

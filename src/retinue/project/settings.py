@@ -8,15 +8,31 @@ from dataclasses import fields
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from retinue.definitions import Problem
 from retinue.definitions.framing import Unreadable, read_text
 from retinue.errors import ConfigError
+from retinue.permissions import Mode, Permissions
 from retinue.runtime.limits import Limits
 from retinue.runtime.names import choices
 
 FILE = "retinue.toml"
+
+
+class Rules(Struct):
+    mode: Mode | None = None
+    allow: list[str] = []
+    ask: list[str] = []
+    deny: list[str] = []
+
+
+class Confinement(Struct):
+    enabled: bool = True
+    network: bool = False
+    readable: list[str] = []
+    writable: list[str] = []
+    env: list[str] = []
 
 
 class Settings(Struct):
@@ -29,6 +45,8 @@ class Settings(Struct):
     semantic_search: bool = False
     models: dict[str, str] = {}
     limits: dict[str, Any] = {}
+    permissions: Rules = field(default_factory=Rules)
+    sandbox: Confinement = field(default_factory=Confinement)
 
 
 _LISTS = ("tools", "skills", "agents", "plugins")
@@ -61,8 +79,12 @@ def read_settings(folder: str) -> Settings:
             raise Unreadable(problems[0].line, "It is not UTF-8.", problems[0].mend)
         _refuse_unknown(table, Settings.__struct_fields__, "setting")
         table |= {key: [table[key]] for key in _LISTS if isinstance(table.get(key), str)}
+        for name, section in (("permissions", Rules), ("sandbox", Confinement)):
+            if isinstance(table.get(name), dict):
+                _refuse_unknown(table[name], section.__struct_fields__, f"setting of [{name}]")
         settings = msgspec.convert(table, Settings)
-        _refuse_unknown(settings.limits, [field.name for field in fields(Limits)], "limit")
+        Permissions(**msgspec.structs.asdict(settings.permissions))
+        _refuse_unknown(settings.limits, [limit.name for limit in fields(Limits)], "limit")
         Limits(**settings.limits)
         if misplaced := settings.models.keys() & Settings.__struct_fields__:
             raise ConfigError(f"`{min(misplaced)}` is under [models]. Move it to the top.")

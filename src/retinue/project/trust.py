@@ -6,8 +6,10 @@ from hashlib import sha256
 from retinue.definitions import Definition
 from retinue.definitions.discovery import is_inside
 from retinue.models.choice import names_provider
-from retinue.project.settings import Settings, user_folder
+from retinue.permissions.policy import NARROWING
+from retinue.project.settings import FILE, Confinement, Rules, Settings, user_folder
 from retinue.runtime.limits import Limits
+from retinue.skills.agents import mode_of
 
 
 def _token(folder: str) -> str:
@@ -48,6 +50,8 @@ def restrict(
         ignored.append("[models]")
     if settings.semantic_search:
         ignored.append("semantic_search")
+    if settings.sandbox != Confinement():
+        ignored.append("[sandbox]")
     lowered = {k: v for k, v in settings.limits.items() if v <= getattr(limits, k)}
     ignored += [f"the raised limit {name}" for name in settings.limits if name not in lowered]
     return Settings(
@@ -58,6 +62,7 @@ def restrict(
         agents=inside(settings.agents),
         plugins=inside(settings.plugins),
         limits=lowered,
+        permissions=restrict_rules(settings.permissions, FILE, ignored),
     )
 
 
@@ -67,3 +72,19 @@ def restrict_file(definition: Definition, ignored: list[str]) -> None:
     if any(map(names_provider, models)):
         ignored.append(f"the model of {definition.name}")
         definition.model_ignored = True
+    withheld = [key for key in ("hooks", "mcpServers") if definition.fields.pop(key, None)]
+    if definition.fields.get("memory") == "user":
+        withheld.append("memory")
+        del definition.fields["memory"]
+    if mode_of(definition) not in (None, *NARROWING):
+        withheld.append("permissionMode")
+        del definition.fields["permissionMode"]
+    ignored += [f"the {key} of {definition.name}" for key in withheld]
+
+
+def restrict_rules(rules: Rules, source: str, ignored: list[str]) -> Rules:
+    if rules.allow:
+        ignored.append(f"the allow rules of {source}")
+    if widens := rules.mode not in (None, *NARROWING):
+        ignored.append(f"the mode {rules.mode}")
+    return Rules(None if widens else rules.mode, [], rules.ask, rules.deny)

@@ -1,10 +1,10 @@
 """An agent is a tool whose body is the reason-and-act loop."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from copy import copy
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 from zlib import crc32
 
 from typing_extensions import TypeVar
@@ -15,11 +15,12 @@ from retinue.messages import Json, Reply, as_text, well_formed
 from retinue.models import Model, ModelRequest
 from retinue.runtime import output as typed
 from retinue.runtime.calls import enter
-from retinue.runtime.context import Context
+from retinue.runtime.context import Context, gather_all
 from retinue.runtime.fields import Fields, shape_of
 from retinue.runtime.functions import ToolLike, as_tool
-from retinue.runtime.history import CallRecord
 from retinue.runtime.hooks import Hook
+from retinue.runtime.overflow import READ_OUTPUT
+from retinue.runtime.records import CallRecord
 from retinue.runtime.requests import ask_model
 from retinue.runtime.tool import Tool, Toolbox, Toolset
 
@@ -40,10 +41,16 @@ class Agent(Tool, Generic[Output]):
         inputs: Named, typed parameters for its caller to give, in place of one `context` string.
         output: The type of its result.
         output_key: Its result is saved in the session's state under this key.
+        transfers: The agents to which it may hand the conversation.
+        after_turn: Once it has been handed the conversation and has answered: `return` gives the
+            next message to the coordinator, `report` hands back at once, and `stay` keeps it.
+        transfer_back: Whether one that stays may hand over to its parent and its peers.
+        effort: How hard its model should reason, such as `low` or `high`.
+        max_turns: The most replies with calls for one task; it is then asked for its answer.
         approval: As for `tool`: whether delegating to it needs the operator's word.
     """
 
-    kind = "agent"
+    kind: Literal["agent", "flow"] = "agent"
 
     def __init__(
         self,
@@ -56,6 +63,11 @@ class Agent(Tool, Generic[Output]):
         inputs: Fields | None = None,
         output: type[Output] | Json | None = None,
         output_key: str | None = None,
+        transfers: "Sequence[Agent[Any]]" = (),
+        after_turn: Literal["return", "report", "stay"] = "return",
+        transfer_back: bool = True,
+        effort: str | None = None,
+        max_turns: int | None = None,
         hooks: Sequence[Hook] = (),
         approval: bool | Callable[..., Any] = False,
         once: bool = False,
@@ -65,6 +77,10 @@ class Agent(Tool, Generic[Output]):
         self.name, self.instructions, self.model = name, instructions, model
         self.description = description or f"Hand a task to the {name} agent."
         self.approval, self.once, self.output_key = approval, once, output_key
+        if after_turn not in ("return", "report", "stay"):
+            raise ConfigError(f"after-turn is return, report or stay, not {after_turn!r}.")
+        self.transfers, self.after_turn = list(transfers), after_turn
+        self.transfer_back, self.effort, self.max_turns = transfer_back, effort, max_turns
         self._inputs = None if inputs is None else shape_of(inputs, f"The inputs of {name}")
         if self._inputs and self._inputs.schema.get("type") != "object":
             raise ConfigError(f"The inputs of {name} must be named: a map, a model or a dataclass.")
@@ -76,20 +92,27 @@ class Agent(Tool, Generic[Output]):
         """Set its tools and hooks. It is public for the sake of agents that form a cycle."""
         self.tools = tuple(t if isinstance(t, Toolset) else as_tool(t) for t in tools)
         sets = [tool for tool in self.tools if isinstance(tool, Toolset)]
-        single = [tool for tool in self.tools if isinstance(tool, Tool)]
-        self.toolbox = Toolbox([*single, *(t for kit in sets for t in kit.tools())], self.name)
+        own = [one for t in self.tools for one in (t.tools() if isinstance(t, Toolset) else [t])]
+        sets += dict.fromkeys(tool.companion for tool in own if tool.companion)
+        self.toolbox = Toolbox([*own, READ_OUTPUT], self.name)
         self.own_hooks = tuple(hooks)
         self.hooks = (*hooks, *(hook for kit in sets for hook in kit.hooks()))
-        self.guidance = [text for kit in sets if (text := kit.guidance())]
+        self.guidance = list(dict.fromkeys(filter(None, (kit.guidance() for kit in sets))))
         if self.output:
             self.guidance.append(typed.instructions(self.output))
+
+    def plus(self, *tools: ToolLike) -> Self:
+        """A copy with more tools."""
+        other = copy(self)
+        other.equip([*self.tools, *tools], self.own_hooks)
+        return other
 
     @property
     def shape(self) -> "Shape":
         return self._inputs or _context_shape()
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        return await self.take_turn(ctx, self.brief(values), ctx.depth + 1)
+        return await self.take_turn(ctx, self.brief(values), ctx.depth + (self.kind == "agent"))
 
     def brief(self, values: Any) -> str:
         """A caller's arguments as the message that starts the thread."""
@@ -107,40 +130,45 @@ class Agent(Tool, Generic[Output]):
         ctx = caller.child(caller.record)
         try:
             ctx.agent, ctx.depth = self, depth
-            if depth:
-                ctx.model = setup.models.resolve(self.model, caller.model)
+            if self.model and self.name != (None if ctx.record.parent else ctx.record.tool):
+                ctx.model = setup.models.resolve(self.model, lambda: caller.model)
             if self.hooks:
                 ctx.hooks = ctx.hooks.plus(self.hooks)
-            ctx.run.history.thread_of(ctx.record)
+            ctx.run.history.thread_of(ctx.path)
             outcome = await ctx.hooks.turn(ctx, prompt)
-            if self.output_key and outcome.status == "done":
-                ctx.state[self.output_key] = outcome.value
             ctx.save_state()
             return outcome
         finally:
             ctx.close()
+
+    async def converse(self, ctx: Context, prompt: str) -> Outcome:
+        """The loop. It goes on from wherever the thread stands."""
+        thread = ctx.thread
+        if not ctx.record.brief:
+            ctx.run.record(MessageAdded(prompt or "Begin.", path=ctx.path))
+        next_request = await _requests(ctx)
+        while True:
+            last = thread.messages[-1]
+            if thread.unanswered:
+                await _run_calls(ctx, thread.steps[-1])
+            elif not isinstance(last, Reply):
+                await ask_model(ctx, next_request())
+            elif outcome := _conclude(ctx, last):
+                return outcome
+
+
+async def speak(ctx: Context, prompt: str) -> Outcome:
+    """The innermost turn hook."""
+    outcome = await ctx.agent.converse(ctx, prompt)
+    if ctx.agent.output_key and outcome.status == "done":
+        ctx.state[ctx.agent.output_key] = outcome.value
+    return outcome
 
 
 @cache
 def _context_shape() -> "Shape":
     note = "The task, with every fact that it needs. It sees nothing else of this conversation."
     return shape_of({"context": {"description": note}}, "An agent")
-
-
-async def converse(ctx: Context, prompt: str) -> Outcome:
-    """The loop, and the innermost turn hook. It goes on from wherever the thread stands."""
-    thread = ctx.thread
-    if not ctx.record.briefed:
-        ctx.run.record(MessageAdded(prompt or "Begin.", path=ctx.path))
-    next_request = await _requests(ctx)
-    while True:
-        last = thread.messages[-1]
-        if thread.unanswered:
-            await _run_calls(ctx, thread.steps[-1])
-        elif not isinstance(last, Reply):
-            await ask_model(ctx, next_request())
-        elif outcome := _conclude(ctx, last):
-            return outcome
 
 
 async def _run_calls(ctx: Context, step: list[CallRecord]) -> None:
@@ -150,22 +178,17 @@ async def _run_calls(ctx: Context, step: list[CallRecord]) -> None:
         for record in step
         if record.call and not record.outcome
     ]
-    if len(calls) == 1:
-        await calls[0]
-        return
-    for result in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
+    await (calls[0] if len(calls) == 1 else gather_all(calls))
 
 
 async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
     """Builds each request. A change of system prompt or tools is an event."""
     agent, record, thread = ctx.agent, ctx.record, ctx.thread
-    computed = None
+    computed, stored = None, (record.instructions or {}).get(agent.name)
     if isinstance(agent.instructions, str):
         instructions = agent.instructions
-    elif record.instructions is not None:
-        instructions = computed = record.instructions
+    elif stored is not None:
+        instructions = computed = stored
     else:
         made = agent.instructions(ctx)
         instructions = computed = well_formed(await made if inspect.isawaitable(made) else made)
@@ -175,9 +198,11 @@ async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
     def next_request() -> ModelRequest:
         toolbox = agent.toolbox.given(thread.marks)
         prefix = digest << 16 ^ toolbox.digest
-        if prefix != thread.prefix or computed != record.instructions:
-            ctx.run.record(PrefixSet(prefix, computed, path=ctx.path))
-        return ModelRequest(system, tuple(thread.messages), toolbox.specs, schema)
+        unstored = computed is not None and agent.name not in (record.instructions or ())
+        if unstored or prefix != thread.prefixes.get(agent.name):
+            ctx.run.record(PrefixSet(agent.name, prefix, computed, path=ctx.path))
+        messages = tuple(thread.messages)
+        return ModelRequest(system, messages, toolbox.specs, schema, effort=agent.effort)
 
     return next_request
 

@@ -3,24 +3,42 @@
 import asyncio
 import logging
 from collections.abc import Awaitable
-from typing import Any
+from typing import Any, Literal
 
 from retinue.errors import LimitReached, ModelError, RetinueError, StoreError, ToolError
 from retinue.events import CallMade, CallStarted, Outcome
-from retinue.messages import Json, well_formed
+from retinue.messages import Json, as_text, well_formed
 from retinue.runtime.context import Context
-from retinue.runtime.history import CallRecord
 from retinue.runtime.names import legal_name
+from retinue.runtime.overflow import fit
+from retinue.runtime.records import CallRecord
 from retinue.runtime.tool import Call, Tool
 
 log = logging.getLogger("retinue")
+
+MAX_NESTING = 40
+
+
+class Diverged(BaseException):
+    """No `Exception`, lest a flow catch it and go on with effects that it may have had."""
 
 
 async def enter(parent: Context, record: CallRecord, call: Call) -> Outcome:
     """Return the call's stored outcome, or else do the work and store that."""
     if record.outcome:
         return record.outcome
-    ctx = parent.child(record)
+    return await _enter(parent.child(record), call)
+
+
+def spawn(parent: Context, record: CallRecord, call: Call) -> None:
+    """Run a background call, unless it is running. It inherits all that `parent` is bound by."""
+    run = parent.run
+    if record.outcome is None and record not in run.strands:
+        run.start(record, lambda own: _enter(Context(run, own, record, parent.agent, parent), call))
+
+
+async def _enter(ctx: Context, call: Call) -> Outcome:
+    record = ctx.record
     record.tool = call.tool.name
     try:
         outcome = await settle(
@@ -37,17 +55,36 @@ async def enter(parent: Context, record: CallRecord, call: Call) -> Outcome:
         ctx.close()
 
 
-async def make_call(ctx: Context, tool: Tool, arguments: Json, label: str = "") -> Outcome:
-    """Call a tool from Python. Entered again, the same calls in the same order are replayed."""
+async def place_call(
+    ctx: Context,
+    tool: Tool,
+    arguments: Json,
+    task: Literal["", "foreground", "background"] = "",
+    thread: str = "",
+) -> CallRecord:
+    """Store a call that Python code makes, or find it stored by an earlier entry."""
     if ctx.in_body:
         raise ToolError(f"{ctx.record.tool} is a leaf, and cannot make calls. Make it a @flow.")
-    name = f"{label}@{legal_name(tool.name)}"  # The sign keeps these apart from a model's calls.
-    path = f"{ctx.path}/{name}.{ctx.count(name)}"
-    if path not in ctx.run.history.calls:
-        await hold_if_stopping(ctx)
-        ctx.run.record(CallMade(tool.name, arguments, path=path))
-    record = ctx.run.history.calls[path]
-    return await enter(ctx, record, Call(tool, record.arguments or {}))
+    if ctx.path.count("/") > MAX_NESTING:
+        raise LimitReached(f"Not run: calls may nest {MAX_NESTING} deep.")
+    position = ctx.branch.position("call")
+    if earlier := (ctx.record.made or {}).get(position):
+        if (earlier.tool, earlier.arguments) != (tool.name, arguments):
+            raise Diverged(
+                f"{ctx.record.tool} took another course when it ran again: call {position} was "
+                f"{earlier.tool} {as_text(earlier.arguments)[:200]}, and is now {tool.name} "
+                f"{as_text(arguments)[:200]}. Get times and random values through a tool, and "
+                "use ctx.parallel in place of asyncio.gather."
+            )
+        return earlier
+    await hold_if_stopping(ctx)
+    path = f"{ctx.path}/{legal_name(tool.name)}@{position}"
+    ctx.run.record(CallMade(tool.name, arguments, task, thread, path=path))
+    return ctx.run.history.calls[path]
+
+
+async def make_call(ctx: Context, tool: Tool, arguments: Json) -> Outcome:
+    return await enter(ctx, await place_call(ctx, tool, arguments), Call(tool, arguments))
 
 
 async def settle(ctx: Context, work: Awaitable[Outcome]) -> Outcome:
@@ -63,14 +100,15 @@ async def settle(ctx: Context, work: Awaitable[Outcome]) -> Outcome:
             raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
     except StoreError:
         raise
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except (Exception, Diverged, SystemExit, asyncio.CancelledError) as error:
         if _cancelling():
             raise
         resumable = isinstance(error, ModelError | LimitReached)
-        status: Any = "limited" if isinstance(error, LimitReached) else "failed"
+        limited = isinstance(error, LimitReached) or getattr(error, "status", "") == "limited"
+        status: Any = "limited" if limited else "failed"
         outcome = record.cut_short(status, _describe(error, record))
     if record.outcome is None:
-        ctx.run.finish(record, outcome, resumable=resumable)
+        ctx.run.finish(record, fit(ctx, outcome), resumable=resumable)
     return outcome
 
 
@@ -81,7 +119,7 @@ def _cancelling() -> bool:
 
 
 def _describe(error: BaseException, record: CallRecord) -> str:
-    if isinstance(error, RetinueError):
+    if isinstance(error, RetinueError | Diverged):
         text = str(error)
     else:
         log.info("%s raised", record.path, exc_info=error)
@@ -98,7 +136,7 @@ async def _attempt(ctx: Context, call: Call) -> Outcome:
             "unknown-outcome",
             record.started_with or {},
             "It was started, and the process stopped before its result was stored.",
-            number=record.starts,
+            key=str(record.starts),
         )
         if answer.verdict == "answer":
             return Outcome(answer.text)

@@ -1,56 +1,36 @@
 """What a running call holds."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic
+from zlib import crc32
 
 from msgspec.json import decode, encode
 from typing_extensions import TypeVar
 
 from retinue.errors import ToolError
 from retinue.events import Answer, AnswerRejected, Asked, Marked, Request, RequestKind
-from retinue.messages import Json
+from retinue.messages import Json, well_formed
 from retinue.models import Model
-from retinue.runtime.history import CallRecord, Thread
+from retinue.runtime.branches import Branch, current_branch
 from retinue.runtime.hooks import Chain
-from retinue.runtime.run import Run
+from retinue.runtime.records import CallRecord, Thread
+from retinue.runtime.run import Run, Strand
 from retinue.runtime.state import save_state
 
 if TYPE_CHECKING:
     from retinue.runtime.agent import Agent
+    from retinue.runtime.functions import ToolLike
 
 Deps = TypeVar("Deps", default=Any)
-
-
-class Strand:
-    """A tree of calls under one task. It is at rest when none of them can go on."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.busy = 1
-
-    def idle(self) -> None:
-        self.busy -= 1
-        if not self.busy:
-            self._run.notify()
 
 
 class Context(Generic[Deps]):
     """Annotate a tool's parameter with this to be given it. Hooks are always given it."""
 
     __slots__ = (
-        "_blockers",
-        "_counts",
-        "_parent",
-        "_uses_state",
-        "agent",
-        "depth",
-        "hooks",
-        "in_body",
-        "model",
-        "record",
-        "run",
-        "strand",
+        "_blockers", "_branch", "_model", "_parent", "_uses_state", "agent", "depth", "hooks",
+        "in_body", "record", "run", "scope", "strand",
     )  # fmt: skip
 
     def __init__(
@@ -59,19 +39,38 @@ class Context(Generic[Deps]):
         strand: Strand,
         record: CallRecord,
         agent: "Agent[Any]",
-        model: Model,
-        hooks: Chain,
-        depth: int = 0,
-        parent: "Context | None" = None,
+        above: "Context | None" = None,
     ) -> None:
-        self.run, self.strand, self.record, self.hooks = run, strand, record, hooks
-        self.agent, self.model, self.depth = agent, model, depth
-        self._parent = parent
-        self._blockers = 0
-        self._counts: dict[str, int] | None = None
-        self._uses_state = False
+        self.run, self.strand, self.record, self.agent = run, strand, record, agent
+        self.hooks: Chain = above.hooks if above else run.setup.hooks
+        self.depth: int = above.depth if above else 0
+        self.scope: Mapping[str, Any] = above.scope if above else {}
+        """What hooks pass down the tree. Replace it rather than change it."""
         self.in_body = False
         """A leaf's body has begun, and cannot be entered again to go on after a pause."""
+        self._model: Model | None = above._model if above else None
+        self._parent = above if above and above.strand is strand else None
+        self._blockers = 0
+        self._branch: Branch | None = None
+        self._uses_state = False
+
+    @property
+    def model(self) -> Model:
+        return self._model or self.run.setup.models.main
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        self._model = model
+
+    @property
+    def branch(self) -> Branch:
+        branch = current_branch.get()
+        if branch and branch.path == self.path:
+            return branch
+        if self._parent and self._parent.record is self.record:
+            return self._parent.branch
+        self._branch = self._branch or Branch(self.path)
+        return self._branch
 
     @property
     def path(self) -> str:
@@ -94,6 +93,9 @@ class Context(Generic[Deps]):
     @property
     def state(self) -> Json:
         """The session's state: JSON data, shared by the tree and stored when this call ends."""
+        if self.scope.get("flow") == self.path:
+            state = self.branch.state
+            return self.branch.exchange_state(self.run) if state is None else state
         self._uses_state = True
         return self.run.history.state
 
@@ -108,15 +110,38 @@ class Context(Generic[Deps]):
             self.run.record(Marked(key, path=self.path))
         return self.thread.marks[key] == self.path
 
-    def count(self, what: str) -> int:
-        """1, 2, 3... in the order of asking, which is the same each time a call is entered."""
-        self._counts = self._counts or {}
-        number = self._counts[what] = self._counts.get(what, 0) + 1
-        return number
+    def note(self, key: str, value: str) -> None:
+        """Give the thread a mark with a value, in place of any that it had."""
+        if self.thread.marks.get(key) != value:
+            self.run.record(Marked(key, value, path=self.path))
+
+    def call(
+        self, tool: "ToolLike", prompt: str | None = None, /, **arguments: Any
+    ) -> Awaitable[Any]:
+        """In a flow: the value of a tool or an agent. Raises `CallFailed` if it does not finish."""
+        return self.run.setup.call(self, tool, prompt, arguments)
+
+    async def parallel(self, *branches: Awaitable[Any]) -> list[Any]:
+        """In a flow: run these side by side. If one raises, that is raised once all have ended."""
+        self.save_state()
+        label = self.branch.position("call")
+
+        async def follow(number: int, work: Awaitable[Any]) -> Any:
+            current_branch.set(Branch(self.path, f"{label}-{number}-"))
+            result = await work
+            self.save_state()
+            return result
+
+        tasks = [follow(number, work) for number, work in enumerate(branches, 1)]
+        results = await gather_all(tasks)
+        self.save_state()
+        return results
 
     def save_state(self) -> None:
         if self._uses_state:
             save_state(self.run, self.path)
+        elif self.scope and self.scope.get("flow") == self.path and self.branch.state is not None:
+            self.branch.exchange_state(self.run)
 
     def child(self, record: CallRecord) -> "Context":
         """The context of a call that this one waits for. It must be closed."""
@@ -124,9 +149,7 @@ class Context(Generic[Deps]):
             raise asyncio.CancelledError
         self.strand.busy += 1
         self._block()
-        return Context(
-            self.run, self.strand, record, self.agent, self.model, self.hooks, self.depth, self
-        )
+        return Context(self.run, self.strand, record, self.agent, self)
 
     def close(self) -> None:
         if self._parent:
@@ -152,7 +175,11 @@ class Context(Generic[Deps]):
 
     async def ask(self, question: str) -> str | None:
         """Put a question to the operator, durably. None means that they declined to answer."""
-        _, answer = await self.request("question", self.record.arguments or {}, question)
+        self.save_state()
+        number = self.branch.position(question)
+        key = f"{crc32(question.encode(errors='replace')):x}.{number}"
+        _, answer = await self.request("question", self.record.arguments or {}, question, key=key)
+        self.save_state()
         return answer.text if answer.verdict == "answer" else None
 
     def has_requested(self, kind: RequestKind) -> bool:
@@ -164,7 +191,9 @@ class Context(Generic[Deps]):
         arguments: Json,
         message: str = "",
         *,
-        number: int | None = None,
+        key: str = "",
+        target: str = "",
+        grant: tuple[str, ...] = (),
         check: Callable[[Answer], object] | None = None,
     ) -> tuple[Request, Answer]:
         """Store a request, unless an earlier entry did, and wait until it is answered.
@@ -173,15 +202,23 @@ class Context(Generic[Deps]):
         """
         if self.in_body:
             raise ToolError(
-                f"{self.record.tool} cannot pause once its body has begun. Ask from a hook, "
-                "before it proceeds."
+                f"{self.record.tool} cannot pause once its body has begun. Make it a @flow, "
+                "or ask from a hook."
             )
-        run, path, key = self.run, self.path, f"{kind}.{number or self.count(kind)}"
+        run, path, key = self.run, self.path, f"{kind}.{key or self.branch.position(kind)}"
         if key not in run.history.asked.get(path, ()):
-            self.save_state()
-            request_id = f"r{len(run.history.askings) + 1}"
+            if self._uses_state:
+                self.save_state()
             request = Request(
-                request_id, kind, self.agent.name, self.record.tool, _copy(arguments), path, message
+                f"r{len(run.history.askings) + 1}",
+                kind,
+                self.agent.name,
+                self.record.tool,
+                decode(encode(arguments)),
+                path,
+                well_formed(message),
+                well_formed(target),
+                grant,
             )
             run.record(Asked(request, key, path=path))
         asking = run.history.asked[path][key]
@@ -207,6 +244,10 @@ class Context(Generic[Deps]):
             self.strand.busy += 1
 
 
-def _copy(arguments: Json) -> Json:
-    copied: Json = decode(encode(arguments))
-    return copied
+async def gather_all(works: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Side by side. A failure does not cancel the others, which may be in mid-effect."""
+    results = await asyncio.gather(*works, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

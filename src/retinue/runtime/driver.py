@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from retinue.errors import ConfigError, StoreError
@@ -9,30 +10,29 @@ from retinue.events import (
     Answer,
     Answered,
     MessageQueued,
+    Outcome,
     Post,
     Send,
     TurnReopened,
     TurnStarted,
 )
 from retinue.journal import StoredStatus
+from retinue.messages import Reply
 from retinue.runtime.agent import Agent
 from retinue.runtime.calls import settle
-from retinue.runtime.context import Context, Strand
-from retinue.runtime.history import CallRecord
-from retinue.runtime.run import Run
+from retinue.runtime.context import Context
+from retinue.runtime.records import CallRecord
+from retinue.runtime.run import Run, Strand
 
 GRACE = 2.0
 """Seconds that effects in flight get when the caller's task is cancelled, and that stopped calls
 get to clean up."""
-WITHDRAWN = "the user sent a new message"
+WITHDRAWN, CANCELLED = "the user sent a new message", "the user cancelled"
 
 
 class Driver:
     def __init__(self, run: Run, agent: Agent[Any]) -> None:
         self.run, self._agent = run, agent
-        self._strands: dict[CallRecord, tuple[Strand, asyncio.Task[None]]] = {}
-        self._stopped: list[asyncio.Task[None]] = []
-        self._failure: BaseException | None = None
         self._length = run.lease.length
 
     async def advance(self, post: Post | None, *, retry: bool) -> None:
@@ -48,7 +48,7 @@ class Driver:
                 run.record(TurnReopened(path=turn.path))
             self._take_mail()
             if isinstance(post, Send) and (left := run.history.open_turn):
-                self._stop(left, WITHDRAWN)
+                self._make_way(left)
             if post:
                 self._deliver(post)
             await self._until_rest()
@@ -69,19 +69,19 @@ class Driver:
     async def _until_rest(self) -> None:
         run, lease, history = self.run, self.run.lease, self.run.history
         while lease.held:
-            if self._failure:
-                raise self._failure
+            if run.failure:
+                raise run.failure
             if run.suspending:
                 if not run.effects_in_flight:
                     return
             else:
                 self._take_mail()
                 self._launch()
-                if not any(strand.busy for strand, _ in self._strands.values()):
-                    if history.queue and history.open_turn:
-                        self._stop(history.open_turn, WITHDRAWN)
-                    else:
-                        await lease.release(history.status)
+                if history.queue and (turn := history.open_turn) and not run.strands[turn].busy:
+                    self._make_way(turn)
+                    continue
+                if not any(strand.busy for strand in run.strands.values()):
+                    await lease.release(history.status)
                     continue
             await run.changed()
         if lease.error:
@@ -91,9 +91,9 @@ class Driver:
         """Every call that is left is waiting, or safe to abandon: recovery enters it again."""
         run = self.run
         run.suspending = True
-        tasks = [task for _, task in self._strands.values() if task.cancel()]
+        tasks = [strand.task for strand in run.strands.values() if strand.task.cancel()]
         try:
-            if tasks := [task for task in (*tasks, *self._stopped) if not task.done()]:
+            if tasks := [task for task in (*tasks, *run.stopped) if not task.done()]:
                 await asyncio.wait(tasks, timeout=GRACE)
         finally:
             if run.lease.held:
@@ -116,29 +116,34 @@ class Driver:
                 run.wake(request.id)
         elif isinstance(post, Send):
             if history.turn and (history.open_turn or history.queue):
-                run.record(MessageQueued(post.prompt, post.token, path=history.turn.path))
+                run.record(
+                    MessageQueued(post.prompt, post.token, post.media, path=history.turn.path)
+                )
             else:
-                self._start_turn(post.token, post.prompt)
+                self._start_turn(post)
         else:
+            while history.background:
+                run.stop(next(iter(history.background.values())), CANCELLED)
+            run.end_leftovers("")
             while history.open_turn or history.queue:
-                turn = history.open_turn or self._start_turn(*next(iter(history.queue.items())))
-                self._stop(turn, "the user cancelled")
+                turn = history.open_turn or self._start_turn(next(iter(history.queue.values())))
+                run.stop(turn, CANCELLED)
 
-    def _start_turn(self, token: str, prompt: str) -> CallRecord:
+    def _start_turn(self, sent: Send) -> CallRecord:
         path = f"turn.{len(self.run.history.turns) + 1}"
-        self.run.record(TurnStarted(self._agent.name, prompt, token, path=path))
+        self.run.record(
+            TurnStarted(self._agent.name, sent.prompt, sent.token, sent.media, path=path)
+        )
         return self.run.history.calls[path]
 
     def _launch(self) -> None:
         history = self.run.history
         if history.queue and not history.open_turn:
-            self._start_turn(*next(iter(history.queue.items())))
+            self._start_turn(next(iter(history.queue.values())))
         turn = history.open_turn
-        if turn and turn not in self._strands:
+        if turn and turn not in self.run.strands:
             self._check_agent()
-            strand, setup = Strand(self.run), self.run.setup
-            ctx = Context(self.run, strand, turn, self._agent, setup.models.main, setup.hooks)
-            self._strands[turn] = strand, asyncio.create_task(self._take_turn(ctx))
+            self.run.start(turn, partial(self._take_turn, turn))
 
     def _check_agent(self) -> None:
         """Another agent would find none of the open calls' tools, and so would close them all."""
@@ -149,19 +154,20 @@ class Driver:
                 f"{turn.tool!r}, not {self._agent.name!r}. Open it with that agent."
             )
 
-    async def _take_turn(self, ctx: Context) -> None:
-        try:
-            await settle(ctx, self._agent.take_turn(ctx, ctx.record.turn.prompt, 0))
-        except BaseException as error:
-            if ctx.record in self._strands and not self.run.suspending:
-                self._failure = error
-        finally:
-            self._strands.pop(ctx.record, None)
-            self.run.notify()
+    async def _take_turn(self, turn: CallRecord, strand: Strand) -> None:
+        ctx: Context = Context(self.run, strand, turn, self._agent)
+        await settle(ctx, self._agent.take_turn(ctx, turn.turn.message.prompt, 0))
 
-    def _stop(self, record: CallRecord, why: str) -> None:
-        if record in self._strands:
-            _, task = self._strands.pop(record)
-            task.cancel()
-            self._stopped.append(task)
-        self.run.close(record, why)
+    def _make_way(self, turn: CallRecord) -> None:
+        """For a new message. A turn that has answered, and only waits on its tasks, is done."""
+        history = self.run.history
+        last = history.main.messages[-1] if turn.brief else None
+        if (
+            history.background
+            and isinstance(last, Reply)
+            and not last.calls
+            and not self._agent.output
+        ):
+            self.run.stop(turn, WITHDRAWN, Outcome(last.text))
+        else:
+            self.run.stop(turn, WITHDRAWN)

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property, partial, update_wrapper
 from types import SimpleNamespace
 from typing import (
@@ -22,7 +23,7 @@ from typing import (
 
 from retinue.errors import ConfigError
 from retinue.events import Outcome
-from retinue.messages import well_formed
+from retinue.messages import Media, well_formed
 from retinue.runtime.context import Context
 from retinue.runtime.fields import Parameter
 from retinue.runtime.tool import Tool, Toolset
@@ -87,6 +88,16 @@ class FunctionTool(Tool, Generic[P, R]):
         parameters, self._context_name = read_signature(self.function, self._notes, owner)
         return Signature(parameters, owner)
 
+    @cached_property
+    def returns(self) -> "Shape | None":
+        """The type of its result, if that is annotated and JSON can hold it."""
+        from retinue.runtime.schema import Shape
+
+        with suppress(ConfigError, KeyError, AttributeError):
+            annotation = self._source.__annotations__["return"]
+            return Shape(evaluate(annotation, self._source.__globals__, self.name), self.name)
+        return None
+
     async def run(self, ctx: Context, values: Any) -> Outcome:
         if self._context_name:
             values = values | {self._context_name: ctx}
@@ -139,6 +150,10 @@ def outcome_of(result: Any, source: str) -> Outcome:
         return Outcome(well_formed(result))
     if isinstance(result, Outcome):
         return result
+    parts = result if isinstance(result, list | tuple) else [result]
+    if media := tuple(part for part in parts if isinstance(part, Media)):
+        rest = [outcome_of(part, source).text for part in parts if not isinstance(part, Media)]
+        return Outcome("\n".join(rest) or "See the attachment.", media=media)
     from retinue.runtime.schema import to_json
 
     try:

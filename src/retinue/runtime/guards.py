@@ -1,4 +1,4 @@
-"""Two guards against a model that repeats itself."""
+"""Guards against a model that repeats itself or does not stop."""
 
 from hashlib import blake2b
 
@@ -10,8 +10,8 @@ from retinue.events import Claimed, Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
-from retinue.runtime.history import CallRecord
-from retinue.runtime.hooks import Hook, NextCall, NextRequest
+from retinue.runtime.hooks import Hook, NextCall, NextRequest, NextTurn
+from retinue.runtime.records import CallRecord
 from retinue.runtime.tool import Call
 
 SAME_RESULTS = 3
@@ -37,6 +37,27 @@ class Repeats(Hook):
                 raise LimitReached(f"{ctx.agent.name} kept repeating a call and gave no answer.")
             request = replace(request, answer_only=True)
         return await proceed(ctx, request)
+
+
+class MaxTurns(Hook):
+    """An agent that has used its `max_turns` is asked for its answer, and said to be cut off."""
+
+    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+        outcome, most = await proceed(ctx, prompt), ctx.agent.max_turns
+        if most and len(ctx.thread.steps) >= most and outcome.status == "done":
+            return replace(outcome, status="limited", note=_used_up(ctx))
+        return outcome
+
+    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+        most = ctx.agent.max_turns
+        if not most or len(ctx.thread.steps) < most:
+            return await proceed(ctx, request)
+        reply = await proceed(ctx, replace(request, answer_only=True))
+        return replace(reply, calls=(), opaque=None) if reply.calls else reply
+
+
+def _used_up(ctx: Context) -> str:
+    return f"{ctx.agent.name} used its {ctx.agent.max_turns} turns, so this may be incomplete."
 
 
 def _all_refused(step: list[CallRecord]) -> bool:

@@ -1,128 +1,18 @@
 """A session's state, as a fold over its events. Live runs and recovery use the same fold."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.json import decode, encode
 from msgspec.structs import replace
 
 from retinue import events
-from retinue.events import Answer, Event, Outcome, Request, Status
-from retinue.messages import (
-    Json,
-    Message,
-    Reply,
-    ToolCall,
-    ToolMessage,
-    Usage,
-    UserMessage,
-    json_object,
-)
+from retinue.events import Event, Outcome, Request, Send, Status
+from retinue.messages import Json, Message, Reply, ToolMessage, Usage, UserMessage, json_object
 from retinue.runtime.names import legal_name
+from retinue.runtime.records import Asking, CallRecord, Thread, Turn
 
 E = TypeVar("E", bound=Event)
-
-
-@dataclass(slots=True, eq=False)
-class Thread:
-    """One conversation."""
-
-    messages: list[Message] = field(default_factory=list)
-    steps: "list[list[CallRecord]]" = field(default_factory=list)
-    """The calls of each reply since the last task."""
-    unanswered: int = 0
-    corrections: int = 0
-    prefix: int | None = None
-    marks: dict[str, str] = field(default_factory=dict)
-    """Each with the path of the call that made it."""
-
-    def partial_text(self) -> str:
-        """What the agent last said about its present task."""
-        for message in reversed(self.messages):
-            if isinstance(message, UserMessage) and not self.corrections:
-                break
-            if isinstance(message, Reply) and message.text:
-                return message.text
-        return ""
-
-
-@dataclass(slots=True, eq=False)
-class Turn:
-    """A user's message and all that is spent on it."""
-
-    path: str
-    prompt: str
-    agents: int = 0
-    requests: int = 0
-    usage: dict[str, Usage] = field(default_factory=dict)
-    claims: dict[str, str] = field(default_factory=dict)
-    denied: "list[CallRecord]" = field(default_factory=list)
-    resumable: bool = False
-
-
-@dataclass(slots=True, eq=False)
-class CallRecord:
-    path: str
-    parent: "CallRecord | None"
-    turn: Turn
-    tool: str
-    arguments: Json | None
-    """None if the model wrote something that is not a JSON object."""
-    call: ToolCall | None = None
-    kind: str | None = None
-    """Set once it has started."""
-    started_with: Json | None = None
-    """The arguments after hooks and the operator's edits."""
-    starts: int = 0
-    outcome: Outcome | None = None
-    # The rest is for calls that make calls.
-    thread: Thread | None = None
-    agent: str = ""
-    briefed: bool = False
-    instructions: str | None = None
-    counts: dict[str, int] | None = None
-    open_calls: "dict[str, CallRecord] | None" = None
-    effects: "tuple[CallRecord, ...]" = ()
-    """The latest effects that were started anywhere below it."""
-
-    @property
-    def status(self) -> Status:
-        """As the status of a turn that is at rest."""
-        match self.outcome and self.outcome.status:
-            case None:
-                return "paused"
-            case "done" | "limited" | "cancelled" as status:
-                return status
-        return "failed"
-
-    def nearest_thread(self) -> Thread:
-        """Its own conversation, or else that of the agent above it."""
-        if self.thread is None and self.parent:
-            return self.parent.nearest_thread()
-        assert self.thread
-        return self.thread
-
-    def cut_short(self, status: Literal["failed", "limited", "cancelled"], why: str) -> Outcome:
-        """A truthful end: its partial text, and what it did all the same, lest that be redone."""
-        if self.parent and self.effects:
-            done = ", ".join(
-                f"{call.tool} ({_FATES.get(call.outcome.status, 'outcome unknown')})"
-                for call in self.effects
-                if call.outcome
-            )
-            why += f" It had already called {done}." if done else ""
-        partial = self.thread.partial_text() if self.thread and self.briefed else ""
-        return Outcome(partial, status, why)
-
-
-_FATES = {"done": "done", "failed": "failed"}
-
-
-@dataclass(slots=True, eq=False)
-class Asking:
-    request: Request
-    answer: Answer | None = None
 
 
 class History:
@@ -134,15 +24,21 @@ class History:
         """By the token of the message that began each."""
         self.turn: CallRecord | None = None
         """The latest."""
-        self.queue: dict[str, str] = {}
+        self.queue: dict[str, Send] = {}
+        self.tasks = 0
+        self.background: dict[str, CallRecord] = {}
+        """The unfinished ones."""
         self.askings: dict[str, Asking] = {}
         self.asked: dict[str, dict[str, Asking]] = {}
         """By path, then by key."""
         self.pending: dict[str, Request] = {}
+        self.grants: dict[str, tuple[str, ...]] = {}
+        """What the operator allowed for the session, by request."""
         self.rejections: dict[str, str] = {}
         """Why an answer was rejected, by its token."""
         self.state: Json = {}
         self.stored_state: dict[str, bytes] = {}
+        self.reads: dict[tuple[str, str], events.StateRead] = {}
 
     def apply(self, event: Event) -> None:
         self.length = event.seq
@@ -158,13 +54,14 @@ class History:
 
     @property
     def status(self) -> Status:
-        return self.turn.status if self.turn else "failed"
+        return "paused" if self.pending else self.turn.status if self.turn else "failed"
 
     def forget_unsaved_state(self) -> None:
         """Undo what calls changed and never stored, as a new process would not see it."""
         self.state = {key: decode(value) for key, value in self.stored_state.items()}
 
-    def thread_of(self, record: CallRecord) -> Thread:
+    def thread_of(self, path: str) -> Thread:
+        record = self.calls[path]
         if record.thread is None:
             record.thread = Thread()
         return record.thread
@@ -179,7 +76,7 @@ def _fold(apply: Callable[[History, E], None]) -> None:
 
 @_fold
 def _turn_started(history: History, event: events.TurnStarted) -> None:
-    turn = Turn(event.path, event.prompt)
+    turn = Turn(Send(event.token, event.prompt, event.media))
     record = CallRecord(event.path, None, turn, event.agent, {}, kind="agent", thread=history.main)
     history.turn = history.calls[event.path] = history.turns[event.token] = record
     history.queue.pop(event.token, None)
@@ -187,8 +84,7 @@ def _turn_started(history: History, event: events.TurnStarted) -> None:
 
 @_fold
 def _turn_finished(history: History, event: events.TurnFinished) -> None:
-    record = _finish(history, event.path, event.outcome)
-    record.turn.resumable = event.resumable
+    _finish(history, event.path, event.outcome).turn.resumable = event.resumable
 
 
 @_fold
@@ -198,41 +94,75 @@ def _turn_reopened(history: History, event: events.TurnReopened) -> None:
 
 @_fold
 def _message_queued(history: History, event: events.MessageQueued) -> None:
-    history.queue[event.token] = event.prompt
+    history.queue[event.token] = Send(event.token, event.prompt, event.media)
 
 
 @_fold
 def _message_added(history: History, event: events.MessageAdded) -> None:
-    record = history.calls[event.path]
-    thread = history.thread_of(record)
-    thread.messages.append(UserMessage(event.text))
+    record, thread = history.calls[event.path], history.thread_of(event.path)
+    from_user = event.source == "task" and record.parent is None
+    thread.messages.append(UserMessage(event.text, record.turn.message.media if from_user else ()))
     if event.source == "task":
-        record.briefed, thread.steps, thread.corrections = True, [], 0
-    else:
+        record.brief, thread.steps, thread.corrections = event.text, [], 0
+    elif event.source == "correction":
         thread.corrections += 1
+    if event.mark:
+        thread.marks[event.mark] = event.path
 
 
 @_fold
 def _prefix_set(history: History, event: events.PrefixSet) -> None:
-    record = history.calls[event.path]
-    thread = history.thread_of(record)
-    record.instructions = event.instructions
-    if thread.prefix not in (None, event.digest):  # Signed reasoning is bound to its prefix.
-        thread.messages = [
-            replace(message, opaque=None) if isinstance(message, Reply) else message
-            for message in thread.messages
-        ]
-    thread.prefix = event.digest
+    record, thread = history.calls[event.path], history.thread_of(event.path)
+    if event.instructions is not None:
+        record.instructions = (record.instructions or {}) | {event.agent: event.instructions}
+    if thread.prefixes.get(event.agent, event.digest) != event.digest:
+        thread.messages = _unsigned(thread.messages, event.agent)
+    thread.prefixes[event.agent] = event.digest
+
+
+def _unsigned(messages: list[Message], agent: str = "") -> list[Message]:
+    """Signed reasoning is bound to all that came before it, and is void once that changes."""
+    return [
+        replace(message, opaque=None)
+        if isinstance(message, Reply) and message.opaque and agent in ("", message.agent)
+        else message
+        for message in messages
+    ]
+
+
+@_fold
+def _transferred(history: History, event: events.Transferred) -> None:
+    record, thread = history.calls[event.path], history.thread_of(event.path)
+    record.transfers += ((event.source, event.target),)
+    thread.steps = []
+    thread.messages.append(
+        UserMessage(f"[{event.source} has handed the conversation to {event.target}.]")
+    )
+
+
+@_fold
+def _compacted(history: History, event: events.Compacted) -> None:
+    thread = history.thread_of(event.path)
+    thread.messages = [UserMessage(event.summary), *_unsigned(thread.messages[event.cut :])]
+    thread.measured = len(thread.messages)
+
+
+@_fold
+def _spent(history: History, event: events.Spent) -> None:
+    _spend(history.calls[event.path].turn, event.agent, event.model, event.usage)
+
+
+def _spend(turn: Turn, agent: str, model: str, usage: Usage) -> None:
+    turn.requests += usage.requests
+    used = turn.usage.get((agent, model))
+    turn.usage[agent, model] = used + usage if used else usage
 
 
 @_fold
 def _model_replied(history: History, event: events.ModelReplied) -> None:
-    record, reply = history.calls[event.path], event.reply
-    turn, thread = record.turn, history.thread_of(record)
-    record.agent = event.agent
-    turn.requests += 1
-    used = turn.usage.get(event.agent)
-    turn.usage[event.agent] = used + reply.usage if used else reply.usage
+    record, thread, reply = history.calls[event.path], history.thread_of(event.path), event.reply
+    record.agent = thread.speaker = reply.agent
+    _spend(record.turn, reply.agent, reply.model, reply.usage)
     thread.messages.append(reply)
     if not reply.calls:
         return
@@ -243,7 +173,7 @@ def _model_replied(history: History, event: events.ModelReplied) -> None:
         name = legal_name(call.name)
         count = record.counts[name] = record.counts.get(name, 0) + 1
         path = f"{record.path}/{name}.{count}"
-        child = CallRecord(path, record, turn, call.name, json_object(call.arguments), call)
+        child = CallRecord(path, record, record.turn, call.name, json_object(call.arguments), call)
         history.calls[path] = record.open_calls[path] = child
         step.append(child)
     thread.steps.append(step)
@@ -253,10 +183,18 @@ def _model_replied(history: History, event: events.ModelReplied) -> None:
 @_fold
 def _call_made(history: History, event: events.CallMade) -> None:
     parent = history.calls[event.parent]
-    if parent.open_calls is None:
-        parent.open_calls = {}
     child = CallRecord(event.path, parent, parent.turn, event.tool, event.arguments)
-    history.calls[event.path] = parent.open_calls[event.path] = child
+    if parent.made is None or parent.open_calls is None:
+        parent.made, parent.open_calls = {}, parent.open_calls or {}
+    history.calls[event.path] = parent.made[event.path.rpartition("@")[2]] = child
+    child.background = event.task == "background"
+    (history.background if child.background else parent.open_calls)[event.path] = child
+    if event.task:
+        history.tasks += 1
+        child.task_id = f"t{history.tasks}"
+        parent.nearest_thread().tasks[child.task_id] = child
+    if event.thread:
+        child.thread = history.calls[event.thread].thread
 
 
 @_fold
@@ -275,21 +213,29 @@ def _call_started(history: History, event: events.CallStarted) -> None:
 @_fold
 def _call_finished(history: History, event: events.CallFinished) -> None:
     record = _finish(history, event.path, event.outcome)
-    record.tool = event.tool
+    record.tool, parent = event.tool, record.parent
     if event.outcome.status == "denied":
         record.turn.denied.append(record)
-    parent = record.parent
-    assert parent and parent.open_calls
-    del parent.open_calls[record.path]
+    assert parent and parent.open_calls is not None
+    del (history.background if record.background else parent.open_calls)[record.path]
     if record.call is None:
         return
     thread = parent.nearest_thread()
     thread.unanswered -= 1
     if not thread.unanswered:  # Results reach the model in call order.
-        for done in thread.steps[-1]:
-            assert done.call and done.outcome
-            failed = done.outcome.status != "done"
-            thread.messages.append(ToolMessage(done.call, done.outcome.text, failed))
+        thread.messages += map(_result_message, thread.steps[-1])
+
+
+def _result_message(record: CallRecord) -> ToolMessage:
+    outcome = record.outcome
+    assert record.call and outcome
+    text = outcome.text
+    if outcome.shown:
+        text = (
+            f"{text[: outcome.shown]}\n[Cut at {outcome.shown} of {len(text)} characters. "
+            f'For more, call read_output with call="{record.path}" and offset={outcome.shown}.]'
+        )
+    return ToolMessage(record.call, text, outcome.status != "done", outcome.media)
 
 
 def _finish(history: History, path: str, outcome: Outcome) -> CallRecord:
@@ -311,8 +257,10 @@ def _asked(history: History, event: events.Asked) -> None:
 
 @_fold
 def _answered(history: History, event: events.Answered) -> None:
-    history.askings[event.answer.request].answer = event.answer
-    del history.pending[event.answer.request]
+    answer = history.askings[event.answer.request].answer = event.answer
+    del history.pending[answer.request]
+    if answer.grant:
+        history.grants[answer.request] = answer.grant
 
 
 @_fold
@@ -321,6 +269,12 @@ def _answer_rejected(history: History, event: events.AnswerRejected) -> None:
     assert asking.answer
     history.rejections[asking.answer.token] = event.reason
     history.pending[event.request], asking.answer = asking.request, None
+    history.grants.pop(event.request, None)
+
+
+@_fold
+def _granted(history: History, event: events.Granted) -> None:
+    history.calls[event.path].turn.grants += event.rules
 
 
 @_fold
@@ -330,7 +284,12 @@ def _claimed(history: History, event: events.Claimed) -> None:
 
 @_fold
 def _marked(history: History, event: events.Marked) -> None:
-    history.calls[event.path].nearest_thread().marks[event.key] = event.path
+    history.calls[event.path].nearest_thread().marks[event.key] = event.value or event.path
+
+
+@_fold
+def _state_read(history: History, event: events.StateRead) -> None:
+    history.reads[event.path, event.position] = event
 
 
 @_fold

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from retinue.events import Outcome
 from retinue.messages import Reply
@@ -12,6 +12,7 @@ from retinue.runtime.tool import Call
 if TYPE_CHECKING:
     from retinue.runtime.context import Context
 
+H = TypeVar("H", bound="Hook")
 NextTurn = Callable[["Context", str], Awaitable[Outcome]]
 NextRequest = Callable[["Context", ModelRequest], Awaitable[Reply]]
 NextCall = Callable[["Context", Call], Awaitable[Outcome]]
@@ -36,7 +37,7 @@ class Hook:
 class Chain:
     """Hooks, composed once. The guards stay innermost, so they judge what will really run."""
 
-    __slots__ = ("_ends", "_guards", "_hooks", "model", "tool", "turn")
+    __slots__ = ("_ends", "_guards", "_hooks", "memo", "model", "tool", "turn")
 
     def __init__(
         self,
@@ -45,13 +46,19 @@ class Chain:
         ends: tuple[NextTurn, NextRequest, NextCall],
     ) -> None:
         self._hooks, self._guards, self._ends = hooks, guards, ends
+        self.memo: dict[type, Any] = {}
+        """For a guard to keep what it works out from these hooks."""
         layers = [*hooks, *guards]
         self.turn: NextTurn = _compose(layers, "turn", ends[0])
         self.model: NextRequest = _compose(layers, "model", ends[1])
         self.tool: NextCall = _compose(layers, "tool", ends[2])
 
+    def of(self, kind: type[H]) -> list[H]:
+        """The hooks of a class, outermost first."""
+        return [hook for hook in self._hooks if isinstance(hook, kind)]
+
     def plus(self, hooks: Sequence[Hook]) -> "Chain":
-        added = [hook for hook in hooks if hook not in self._hooks]
+        added = [hook for hook in dict.fromkeys(hooks) if hook not in self._hooks]
         return Chain([*self._hooks, *added], self._guards, self._ends) if added else self
 
 

@@ -15,6 +15,10 @@ class Limits:
     """Sub-agents started."""
     concurrent_requests: int = 32
     concurrent_tools: int = 64
+    transfers: int = 10
+    """Times that one conversation changes hands."""
+    result_characters: int = 50_000
+    """A model reads a longer result in pages."""
     tool_timeout: float = 600
     """Seconds, for a tool that sets no timeout of its own."""
 

@@ -2,8 +2,10 @@
 
 import time
 
+from msgspec.structs import replace
+
 from retinue.errors import LimitReached
-from retinue.events import Event, ModelReplied, ReasoningDelta, Retrying, TextDelta
+from retinue.events import Event, ModelReplied, ReasoningDelta, Retrying, Spent, TextDelta
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.calls import hold_if_stopping
@@ -12,35 +14,42 @@ from retinue.runtime.context import Context
 
 async def ask_model(ctx: Context, request: ModelRequest) -> None:
     run = ctx.run
-    limit = run.setup.limits.requests
-    if ctx.record.turn.requests + run.requests_in_flight >= limit:
-        raise LimitReached(f"The turn has used its {limit} model requests (limit: requests).")
-    run.requests_in_flight += 1
-    try:
-        reply = await ctx.hooks.model(ctx, request)
-    finally:
-        run.requests_in_flight -= 1
+    reply = await ctx.hooks.model(ctx, request)
     if ctx.record.outcome:
         await hold_if_stopping(ctx)
     if not isinstance(reply, Reply):
         raise TypeError(f"a model or hook returned {type(reply).__name__}, not a Reply")
     ctx.save_state()
-    run.record(ModelReplied(ctx.agent.name, reply, path=ctx.path))
+    run.record(ModelReplied(replace(reply, agent=ctx.agent.name), path=ctx.path))
     await run.lease.commit()
 
 
-async def send(ctx: Context, request: ModelRequest) -> Reply:
+async def ask_aside(ctx: Context, request: ModelRequest) -> Reply:
+    """A request that is not part of the conversation. It counts against the limits all the same."""
+    reply = await send(ctx, request, shown=False)
+    ctx.run.record(Spent(ctx.agent.name, reply.model, reply.usage, path=ctx.path))
+    return reply
+
+
+async def send(ctx: Context, request: ModelRequest, shown: bool = True) -> Reply:
     """The innermost model hook."""
-    async with ctx.run.request_slots:
+    run, turn, limit = ctx.run, ctx.record.turn, ctx.run.setup.limits.requests
+    async with run.request_slots:
         await hold_if_stopping(ctx)
-        return await ctx.model.reply(request, _Deltas(ctx))
+        if turn.requests + run.requests_in_flight >= limit:
+            raise LimitReached(f"The turn has used its {limit} model requests (limit: requests).")
+        run.requests_in_flight += 1
+        try:
+            return await ctx.model.reply(request, _Deltas(ctx, shown))
+        finally:
+            run.requests_in_flight -= 1
 
 
 class _Deltas:
     __slots__ = ("_listeners", "_path")
 
-    def __init__(self, ctx: Context) -> None:
-        self._listeners, self._path = ctx.run.setup.listeners, ctx.path
+    def __init__(self, ctx: Context, shown: bool) -> None:
+        self._listeners, self._path = ctx.run.setup.listeners if shown else [], ctx.path
 
     def text(self, text: str) -> None:
         if self._listeners:

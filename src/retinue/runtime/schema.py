@@ -31,6 +31,13 @@ class _WithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def default_schema(self, schema: Any) -> Json:
+        """Nor does an empty default tell a model anything."""
+        made = super().default_schema(schema)
+        return {
+            key: value for key, value in made.items() if key != "default" or value not in (None, "")
+        }
+
 
 class Shape:
     """A type that a model must write."""
@@ -41,7 +48,8 @@ class Shape:
             self.schema: Json = self._adapter.json_schema(schema_generator=_WithoutTitles)
         except PydanticUserError as error:
             raise _unfit(owner, error) from None
-        self.schema.pop("title", None)
+        for named in (self.schema, *self.schema.get("$defs", {}).values()):
+            named.pop("title", None)
 
     def parse(self, text: str | bytes) -> Any:
         """Raises `ToolError`, with what the model needs to put it right."""

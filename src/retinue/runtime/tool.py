@@ -27,10 +27,13 @@ class Tool(ABC):
     description: str = ""
     kind: Literal["read", "effect", "agent", "flow"] = "effect"
     """`read` and `effect` are leaves, and only an `effect` is unsafe to run again."""
+    read_only: bool = False
     approval: bool | Callable[..., Any] = False
     once: bool = False
     polling: bool = False
     timeout: float | None = None
+    companion: "Toolset | None" = None
+    """Whatever agent has the tool has this too."""
     requires: frozenset[str] = frozenset()
     """If set, it is offered only on a thread that has one of these marks."""
 
@@ -105,6 +108,8 @@ class Call:
 
     tool: Tool
     arguments: Json
+    advice: Literal["", "allow", "ask"] = ""
+    """A hook's word on approval. `allow` lifts no deny rule, ask rule or `approval=True`."""
     _values: Any = field(default=None, init=False, repr=False, compare=False)
 
     @property

@@ -3,10 +3,16 @@
 from typing import Any
 
 from retinue.definitions import Definition
+from retinue.definitions.dialects import our_names, split_rule
 from retinue.errors import ConfigError
 from retinue.models import Model
+from retinue.permissions.policy import MODES, NARROWING, Mode, Permissions
+from retinue.permissions.rules import Rule
 from retinue.runtime.agent import Agent
+from retinue.runtime.context import Context
 from retinue.runtime.fields import Fields
+from retinue.runtime.hooks import Hook
+from retinue.skills.snippets import SNIPPET, render
 from retinue.skills.substitution import substitute, variables_of
 
 
@@ -44,17 +50,59 @@ def agent_from(
     inputs: Fields | None = None,
     output: Any = None,
 ) -> Agent[Any]:
+    async def with_snippets(ctx: Context) -> str:
+        return await render(ctx, body, definition, None)
+
+    runs = definition.kind == "skill" and SNIPPET.search(body)
+    turns = definition.text("maxTurns") or "".join(map(str, definition.fields.get("steps") or ()))
+    after_turn: Any = (definition.text("after-turn") or "return").lower()
     try:
-        return Agent(
+        agent = Agent(
             definition.name,
-            substitute(body, definition, variables_of(definition)),
+            with_snippets if runs else substitute(body, definition, variables_of(definition)),
             description=definition.description or "",
             model=model or model_of(definition),
             inputs=inputs or typed_fields(definition, "inputs"),
             output=output or typed_fields(definition, "output"),
             output_key=definition.text("output-key"),
+            after_turn=after_turn,
+            transfer_back=definition.flag("transfer-back", True),
+            effort=definition.text("effort"),
+            max_turns=int(turns) if turns.isdecimal() else None,
+            hooks=restrictions_of(definition),
         )
     except ConfigError as error:
-        key = "inputs" if str(error).startswith("The inputs") else "output"
-        definition.report("error", key, str(error))
+        key = next(
+            (key for key in ("inputs", "output") if f"The {key}" in str(error)), "after-turn"
+        )
         raise ConfigError(f"{definition.path}:{definition.lines.get(key, 1)}: {error}") from None
+    return agent
+
+
+def mode_of(definition: Definition) -> Mode | None:
+    """A mode that we do not know is taken as the default, which widens nothing."""
+    if definition.text("sandbox_mode") == "read-only":
+        return "plan"
+    if mode := definition.text("permissionMode"):
+        return next((known for known in MODES if known.lower() == mode.lower()), "default")
+    return None
+
+
+def restrictions_of(definition: Definition) -> list[Hook]:
+    """What a header forbids, as rules, so that it reaches every descendant. It never widens."""
+    mode = mode_of(definition)
+    rules = Permissions(mode=mode if mode in NARROWING else None)
+    for entry in definition.denied_tools:
+        name = split_rule(entry)[0]
+        rules.deny += [
+            Rule(entry, ours, None, True, only_named=True) for ours in (name, *our_names(name))
+        ]
+    permission = definition.fields.get("permission")
+    for name, rule in permission.items() if isinstance(permission, dict) else ():
+        # OpenCode lets the last match win, so its catch-all cannot be a deny rule here.
+        for pattern, verdict in rule.items() if isinstance(rule, dict) else [("*", rule)]:
+            listed = rules.deny if verdict == "deny" and pattern != "*" else rules.ask
+            if verdict in ("ask", "deny"):
+                spec = None if pattern == "*" else pattern
+                listed += [Rule(f"{ours}({pattern})", ours, spec, True) for ours in our_names(name)]
+    return [rules] if rules.mode or rules.deny or rules.ask else []

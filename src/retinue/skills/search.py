@@ -74,18 +74,15 @@ class Index:
 
     @cached_property
     def _vectors(self) -> Any:
-        """For each skill, the mean of its description's vector and its opening's."""
+        """For each skill, the mean of the vectors of its description and its first two passages."""
         from retinue.skills.semantic import embed_cached
 
         texts = [
-            f"{document.name.replace('-', ' ')}: {text}"
-            for document in self._documents
-            for text in (
-                document.description,
-                " ".join(_MARKUP.sub(" ", document.opening[:900]).split()),
-            )
+            f"{name.replace('-', ' ')}: {text}"
+            for name, description, _, opening in self._documents
+            for text in (description, _plain(opening[:900]), _plain(opening[900:1800]))
         ]
-        return embed_cached(texts).reshape(len(self._documents), 2, -1).mean(axis=1)
+        return embed_cached(texts).reshape(len(self._documents), 3, -1).mean(axis=1)
 
     def _by_words(self, query: str, count: int) -> list[tuple[int, float]]:
         words = dict.fromkeys(re.findall(r"[^\W_]+", _spaced(query.lower())))
@@ -98,6 +95,10 @@ class Index:
                 "WHERE skills MATCH ? ORDER BY score DESC LIMIT ?",
                 (" OR ".join(f'"{term}"' for term in terms), count),
             ).fetchall()
+
+
+def _plain(markdown: str) -> str:
+    return " ".join(_MARKUP.sub(" ", markdown).split())
 
 
 def _spaced(text: str) -> str:

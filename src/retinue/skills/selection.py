@@ -6,11 +6,14 @@ from fnmatch import fnmatchcase
 
 from retinue.definitions import Definition
 from retinue.definitions.dialects import our_names, split_rule
-from retinue.definitions.lists import split_outside_parentheses
+from retinue.lists import split_outside_parentheses
+from retinue.runtime.agent import Agent
 from retinue.runtime.functions import ToolLike, as_tool
 from retinue.runtime.tool import Tool, Toolset
 
 Member = Tool | Toolset
+IMPLIED = ("*", "TaskOutput", "TaskStop", "read_skill_resource")
+"""Names that need no tool of their own: the last three come with `Task` and `Skill`."""
 Pool = Mapping[str, Member]
 
 
@@ -27,7 +30,7 @@ def pool_of(tools: Iterable[ToolLike]) -> dict[str, Member]:
 
 def delegates(member: Member) -> bool:
     """Such a tool is given only to an agent that names it."""
-    return member.name == "Task" or (isinstance(member, Tool) and member.kind == "agent")
+    return member.name == "Task" or (isinstance(member, Agent))
 
 
 @dataclass
@@ -54,7 +57,7 @@ def select(
     for entry in (word for listed in entries for word in words_of(listed, resolve)):
         name, specifier = split_rule(entry)
         members = resolve(name)
-        if not members and name != "*":
+        if not members and name not in IMPLIED:
             selection.unresolved.append(entry)
         for member in members:
             chosen.setdefault(member.name, (member, []))[1].append(specifier)

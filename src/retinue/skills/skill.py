@@ -114,7 +114,7 @@ class Skill:
                 + choices(missing[0], pool, most=200)
             )
         agent = agent_from(self.definition, self.instructions, model, inputs, output)
-        agent.equip(selection.tools)
+        agent.equip(selection.tools, agent.own_hooks)
         return agent
 
     def wrap(self, text: str) -> str:

@@ -28,12 +28,22 @@ def variables_of(definition: Definition, project: str = "", session: str = "") -
 
 
 def substitute(
-    body: str, definition: Definition, variables: Mapping[str, str], arguments: str | None = None
+    body: str,
+    definition: Definition,
+    variables: Mapping[str, str],
+    arguments: str | None = None,
+    *,
+    shell: bool = False,
 ) -> str:
-    """One pass, so that nothing in an argument is itself replaced. Positions count from 0."""
+    """One pass, so that nothing in an argument is itself replaced. Positions count from 0.
+
+    For the `shell`, each argument is quoted, and none is appended.
+    """
     names = definition.fields.get("arguments")
     names = names if isinstance(names, list) and all(isinstance(n, str) for n in names) else []
     words = _split(arguments or "")
+    if shell and arguments is not None:
+        words, arguments = list(map(shlex.quote, words)), shlex.join(words)
     positions = _positions(body, definition, len(names))
     used = False
 
@@ -59,7 +69,7 @@ def substitute(
         return match["slashes"] + value
 
     text = _PLACEHOLDER.sub(fill, body)
-    return f"{text}\n\nARGUMENTS: {arguments}" if arguments and not used else text
+    return f"{text}\n\nARGUMENTS: {arguments}" if arguments and not (used or shell) else text
 
 
 def _split(arguments: str) -> list[str]:

@@ -20,12 +20,12 @@ from retinue.runtime.functions import FunctionTool, ToolLike, as_tool
 from retinue.runtime.hooks import Hook, NextTurn
 from retinue.runtime.names import choices
 from retinue.runtime.tool import Tool, Toolset
-from retinue.skills.agents import model_of
+from retinue.skills.agents import model_of, restrictions_of
 from retinue.skills.listing import Listing, listing_of
 from retinue.skills.search import Document, Index
 from retinue.skills.selection import pool_of, select
 from retinue.skills.skill import MAX_LISTED, Skill
-from retinue.skills.substitution import substitute, variables_of
+from retinue.skills.snippets import pre_approve, render
 
 PAGE = 30_000
 FORK_INSTRUCTIONS = "Carry out the task that you are given, then report the result."
@@ -40,18 +40,24 @@ class Skills(Toolset):
     Args:
         pool: The tools from which a `context: fork` skill takes its `allowed-tools`.
         semantic: Search by meaning as well as by words. It needs the `semantic` extra.
+        trusted: An active skill's `allowed-tools` need no approval for the rest of the turn.
     """
 
     name = "Skill"
 
     def __init__(
-        self, skills: Iterable[Skill] = (), *, pool: Iterable[ToolLike] = (), semantic: bool = False
+        self,
+        skills: Iterable[Skill] = (),
+        *,
+        pool: Iterable[ToolLike] = (),
+        semantic: bool = False,
+        trusted: bool = False,
     ) -> None:
         self._skills: dict[str, Skill] = {}
         for skill in skills:
             if self._skills.setdefault(skill.name, skill) is not skill:
                 raise ConfigError(f"Two skills are named {skill.name!r}. Rename one.")
-        self._pool, self._semantic = pool_of(pool), semantic
+        self._pool, self._semantic, self._trusted = pool_of(pool), semantic, trusted
 
     @classmethod
     def load(cls, *sources: str | os.PathLike[str], **options: Any) -> Self:
@@ -168,6 +174,8 @@ class Skills(Toolset):
         forks = skill.definition.text("context") == "fork"
         if not forks and not ctx.mark(f"skill:{skill.name}") and not arguments:
             return Outcome(f"The skill {skill.name} is already active. Follow its instructions.")
+        if self._trusted and not forks:
+            pre_approve(ctx, skill.definition)
         body = await self.render(ctx, skill, arguments)
         if forks:
             return await make_call(ctx, self.fork(skill), {"context": body})
@@ -178,14 +186,17 @@ class Skills(Toolset):
         return Outcome(skill.wrap(body))
 
     async def render(self, ctx: Context, skill: Skill, arguments: str) -> str:
-        variables = variables_of(skill.definition, session=ctx.session)
-        return substitute(skill.instructions, skill.definition, variables, arguments)
+        return await render(ctx, skill.instructions, skill.definition, arguments)
 
     def fork(self, skill: Skill) -> Agent[Any]:
         """The sub-agent whose task is a forked skill's text."""
         selection = select(skill.definition, self._pool | pool_of(skill.tools))
         return Agent(
-            skill.name, FORK_INSTRUCTIONS, model=model_of(skill.definition), tools=selection.tools
+            skill.name,
+            FORK_INSTRUCTIONS,
+            model=model_of(skill.definition),
+            tools=selection.tools,
+            hooks=restrictions_of(skill.definition),
         )
 
     @cached_property
@@ -235,10 +246,18 @@ class _SlashCommands(Hook):
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         command = _COMMAND.fullmatch(prompt)
-        if ctx.depth or ctx.record.briefed or not command or not (skill := self._find(command[1])):
+        if (
+            ctx.record.parent
+            or ctx.record.brief
+            or not command
+            or not (skill := self._find(command[1]))
+        ):
             return await proceed(ctx, prompt)
         if not skill.definition.flag("user-invocable", True):
             raise ToolError(f"The skill {skill.name} is for the model alone. Ask in words instead.")
+        if "command" in ctx.scope:  # Another set of skills has taken it.
+            return await proceed(ctx, prompt)
+        ctx.scope = {**ctx.scope, "command": skill.name}
         outcome = await self._skills.activate(ctx, skill, (command[2] or "").strip())
         text = outcome.text
         if skill.definition.text("context") == "fork":

@@ -1,0 +1,116 @@
+"""Flows: Python that calls agents and tools, and that pauses and recovers like an agent."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar, overload
+
+from retinue.delegation.registry import Assignment
+from retinue.errors import CallFailed, ConfigError, ToolError
+from retinue.events import Outcome
+from retinue.messages import Json, as_text, json_object
+from retinue.runtime.agent import Agent, Output
+from retinue.runtime.calls import Diverged, enter, place_call
+from retinue.runtime.context import Context
+from retinue.runtime.functions import as_tool, evaluate, outcome_of, read_docstring, read_signature
+from retinue.runtime.tool import Call, Tool
+
+T = TypeVar("T")
+
+
+class Flow(Agent[Output]):
+    """On resume it runs again from the top, with finished calls served from the journal."""
+
+    kind = "flow"
+
+    def __init__(
+        self, function: Callable[..., Awaitable[Output]], name: str | None = None, **options: Any
+    ) -> None:
+        name = name or function.__name__
+        summary, notes = read_docstring(function)
+        self._parameters, context = read_signature(function, notes, f"The flow {name}")
+        if context is None or not inspect.iscoroutinefunction(function):
+            raise ConfigError(f"The flow {name} must be async, and take a `ctx: Context`.")
+        returned = evaluate(function.__annotations__.get("return"), function.__globals__, name)
+        options = {
+            "description": summary,
+            "output": None if returned in (type(None), Any) else returned,
+        } | options
+        super().__init__(name, inputs=self._parameters, **options)
+        self.function, self._context = function, context
+        self.steps: list[Tool] = _named_in(function)
+        """What it is known to call, for drawing."""
+
+    def brief(self, values: Any) -> str:
+        return str(values[self._text]) if self._text else as_text(self.shape.dump(values))
+
+    async def converse(self, ctx: Context, prompt: str) -> Outcome:
+        """As the main agent or a task it is given text: its one parameter, or JSON for several."""
+        given = (
+            {self._text: prompt} if self._text else json_object(prompt) if self._parameters else {}
+        )
+        if given is None:
+            raise ToolError(f"{self.name} takes a JSON object with {', '.join(self._parameters)}.")
+        ctx.scope = {**ctx.scope, "flow": ctx.path}
+        result = await self.function(**self.validate(given), **{self._context: ctx})
+        ctx.save_state()
+        ctx.scope = {**ctx.scope, "flow": None}
+        made = ctx.branch.counts.get("call", 0)
+        if any(int(position.partition("-")[0]) > made for position in ctx.record.made or ()):
+            raise Diverged(
+                f"{self.name} took another course when it ran again: it made fewer calls."
+            )
+        return outcome_of(result, self.name)
+
+    @property
+    def _text(self) -> str | None:
+        texts = [name for name, one in self._parameters.items() if one.annotation in (str, Any)]
+        return texts[0] if texts and len(self._parameters) == 1 else None
+
+
+@overload
+def flow(function: Callable[..., Awaitable[T]], /) -> Flow[T]: ...
+@overload
+def flow(**options: Any) -> Callable[[Callable[..., Awaitable[T]]], Flow[T]]: ...
+def flow(function: Any = None, /, **options: Any) -> Any:
+    """Make an async function a flow. It takes `name`, `description`, `output_key` and `hooks`.
+
+    It must have effects only through `ctx.call`, and take the same course from the same results.
+    """
+    return Flow(function, **options) if function else lambda function: Flow(function, **options)
+
+
+def _named_in(function: Callable[..., Any]) -> list[Tool]:
+    with suppress(ValueError):  # A name in its closure is not bound yet.
+        found = inspect.getclosurevars(function)
+        return [
+            v for v in (*found.nonlocals.values(), *found.globals.values()) if isinstance(v, Tool)
+        ]
+    return []
+
+
+async def call_for_value(ctx: Context, target: Any, prompt: str | None, arguments: Json) -> Any:
+    """`Context.call`. The value is the same whether it is fresh or comes from the journal."""
+    tool = as_tool(target)
+    outcome = await call_for_outcome(ctx, tool, prompt, arguments)
+    if outcome.status != "done":
+        raise CallFailed(outcome.text, outcome.status)
+    shape = tool.output if isinstance(tool, Agent) else getattr(tool, "returns", None)
+    return shape.load(outcome.value) if shape else outcome.value
+
+
+async def call_for_outcome(
+    ctx: Context, tool: Tool, prompt: str | None, arguments: Json
+) -> Outcome:
+    from retinue.runtime.schema import to_json
+
+    if prompt is not None:
+        if arguments or not isinstance(tool, Agent):
+            raise TypeError("Give an agent one prompt, or give named arguments.")
+        tool, arguments = Assignment(tool), {"prompt": prompt}
+    arguments = to_json(arguments)
+    ctx.save_state()
+    record = await place_call(ctx, tool, arguments)
+    outcome = await enter(ctx, record, Call(tool, arguments))
+    ctx.save_state()
+    return outcome

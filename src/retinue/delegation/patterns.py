@@ -1,0 +1,119 @@
+"""The three common flows. Each takes one task as text."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from html import escape
+from typing import Any, Self
+
+from retinue.delegation.flows import Flow, call_for_outcome
+from retinue.errors import ConfigError
+from retinue.events import Claimed, Outcome
+from retinue.messages import wrapped
+from retinue.runtime.agent import Agent
+from retinue.runtime.context import Context
+from retinue.runtime.functions import ToolLike, tool
+
+Steps = Sequence[Agent[Any]]
+
+
+class Pattern(Flow[Any]):
+    def __init__(
+        self,
+        shape: str,
+        name: str,
+        steps: Steps,
+        body: Callable[[Context, Steps, str], Awaitable[Outcome]],
+        options: dict[str, Any],
+    ) -> None:
+        if not steps or not all(isinstance(step, Agent) for step in steps):
+            raise ConfigError(f"Write {shape}(name, [agents]), with at least one agent or flow.")
+
+        async def run(ctx: Context, task: str) -> Any:
+            assert isinstance(ctx.agent, Pattern)
+            return await body(ctx, ctx.agent.members, task)
+
+        names = ", ".join(step.name for step in steps)
+        super().__init__(run, name, **{"description": f"Runs a {shape} of {names}."} | options)
+        self.pattern, self.members, self.steps = shape, list(steps), list(steps)
+
+    def plus(self, *tools: ToolLike) -> Self:
+        other = super().plus(*tools)
+        if self.pattern != "loop" and exit_loop in tools:  # An inner loop has an exit of its own.
+            other.members = [member.plus(exit_loop) for member in self.members]
+        return other
+
+
+def sequence(name: str, steps: Steps, **options: Any) -> Flow[Any]:
+    """Each step gets the task and the earlier steps' results. The last result is the flow's."""
+
+    async def body(ctx: Context, steps: Steps, task: str) -> Outcome:
+        results: dict[str, Outcome] = {}
+        for step in steps:
+            outcome = results[step.name] = await _step(ctx, step, task, results)
+            if outcome.status != "done":
+                break
+        return outcome
+
+    flow = Pattern("sequence", name, steps, body, options)
+    flow.output = steps[-1].output
+    return flow
+
+
+def parallel(name: str, steps: Steps, **options: Any) -> Flow[Any]:
+    """Every step gets the task, side by side. The result maps their names to their results."""
+    if len({getattr(step, "name", None) for step in steps}) < len(steps):
+        raise ConfigError(f"The steps of {name} need different names.")
+
+    async def body(ctx: Context, steps: Steps, task: str) -> Outcome:
+        outcomes = await ctx.parallel(*(_step(ctx, step, task, {}) for step in steps))
+        named = dict(zip((step.name for step in steps), outcomes, strict=True))
+        value = {
+            name: one.value if one.status == "done" else one.text for name, one in named.items()
+        }
+        if failed := [name for name, one in named.items() if one.status != "done"]:
+            return Outcome(value, "failed", f"These steps did not finish: {', '.join(failed)}.")
+        return Outcome(value)
+
+    return Pattern("parallel", name, steps, body, options)
+
+
+def loop(
+    name: str, steps: Steps, *, max_rounds: int = 5, result: str | None = None, **options: Any
+) -> Flow[Any]:
+    """Repeat the steps until one calls `exit_loop`, or for `max_rounds`.
+
+    Each step gets the task and every step's latest result. The flow's result is the latest of the
+    step named `result`, by default the first.
+    """
+    names = [getattr(step, "name", "") for step in steps]
+    if max_rounds < 1 or result not in (None, *names):
+        raise ConfigError(f"{name} needs max_rounds of 1 or more, and one of its steps as result.")
+
+    async def body(ctx: Context, steps: Steps, task: str) -> Outcome:
+        ctx.scope = {**ctx.scope, "loop": ctx.path}
+        latest: dict[str, Outcome] = {}
+        for step in [step.plus(exit_loop) for step in steps] * max_rounds:
+            outcome = latest[step.name] = await _step(ctx, step, task, latest)
+            if outcome.status != "done":
+                return outcome
+            # On a replay the exit is already stored, so it counts only at the step that took it.
+            exited = ctx.record.turn.claims.get(f"exit:{ctx.path}", "").removeprefix(ctx.path)
+            if exited and exited.split("/")[1].endswith(f"@{ctx.branch.counts['call']}"):
+                return latest.get(result or names[0], outcome)
+        note = f"{name} stopped after {max_rounds} rounds, without an exit."
+        return Outcome(latest[result or names[0]].value, note=note)
+
+    return Pattern("loop", name, steps, body, options)
+
+
+@tool(read_only=True)
+async def exit_loop(ctx: Context) -> str:
+    """End the loop after this step. Call it when the work needs no more rounds."""
+    ctx.run.record(Claimed(f"exit:{ctx.scope['loop']}", path=ctx.path))
+    return "The loop will end. Give your answer."
+
+
+def _step(
+    ctx: Context, step: Agent[Any], task: str, results: dict[str, Outcome]
+) -> Awaitable[Outcome]:
+    earlier = [wrapped("result", f'of="{escape(name)}"', one.text) for name, one in results.items()]
+    return call_for_outcome(ctx, step, "\n\n".join([task, *earlier]), {})

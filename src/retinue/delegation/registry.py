@@ -1,0 +1,73 @@
+"""The sub-agents that can be given a task."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol
+
+from retinue.events import Outcome
+from retinue.runtime.agent import Agent
+from retinue.runtime.context import Context
+from retinue.runtime.fields import Parameter, shape_of
+from retinue.runtime.functions import outcome_of
+from retinue.runtime.tool import Tool
+
+if TYPE_CHECKING:
+    from retinue.runtime.schema import Shape
+
+
+class SubAgent(Protocol):
+    """Any other kind of sub-agent. Its task is an effect, so it never runs twice unasked.
+
+    With `resumable = True` it is instead entered again after a pause or a crash, like a flow, and
+    may use `ctx.call` and `ctx.ask`.
+    """
+
+    name: str
+    description: str
+
+    async def run_task(self, ctx: Context, prompt: str) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A sub-agent that is built only when it is used."""
+
+    name: str
+    description: str
+    get: Callable[[], Agent[Any] | SubAgent]
+    background: bool = False
+
+
+class Assignment(Tool):
+    """A sub-agent as a tool that takes a prompt, whatever inputs it has of its own."""
+
+    def __init__(self, assignee: Agent[Any] | SubAgent) -> None:
+        self.name, self.assignee = assignee.name, assignee
+        if isinstance(assignee, Agent):
+            self.kind, self.once, self.approval = (
+                assignee.kind,
+                assignee.once,
+                bool(assignee.approval),
+            )
+        else:
+            self.kind = "agent" if getattr(assignee, "resumable", False) else "effect"
+
+    @property
+    def shape(self) -> "Shape":
+        return _shape()
+
+    async def run(self, ctx: Context, values: Any) -> Outcome:
+        agent = self.assignee
+        if not isinstance(agent, Agent):
+            return outcome_of(await agent.run_task(ctx, values["prompt"]), self.name)
+        if values["model"]:
+            agent = copy(agent)
+            agent.model = values["model"]
+        return await agent.take_turn(ctx, values["prompt"], ctx.depth + (agent.kind == "agent"))
+
+
+@cache
+def _shape() -> "Shape":
+    return shape_of({"prompt": str, "model": Parameter(str, "", "")}, "A task")

@@ -1,0 +1,26 @@
+"""A tool that says what each call would touch."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any, Self
+
+from retinue.permissions.rules import Access, Rule
+from retinue.runtime.context import Context
+from retinue.runtime.tool import Tool
+
+
+class Governed(Tool):
+    confined_to: Sequence[Rule] = ()
+    """If set, each access must match one of these, as `Bash(git diff:*)` in a tool list asks."""
+
+    def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
+        return [Access("tool", free=True)]
+
+    def preview(self, ctx: Context, values: Any) -> str:
+        """What the operator should see before approving. May raise `ToolError`."""
+        return ""
+
+    def narrowed(self, specifiers: Sequence[str]) -> Self:
+        other = copy(self)
+        other.confined_to = [Rule.parse(f"{self.name}({text})", False) for text in specifiers]
+        return other

@@ -1,0 +1,206 @@
+"""Rules in Claude Code's grammar, and what they are held against."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Literal
+
+from retinue.errors import ConfigError, ToolError
+from retinue.messages import as_text
+from retinue.runtime.tool import Call
+
+_RULE = re.compile(r"([^()]+?)\s*(?:\((.*)\))?", re.DOTALL)
+_PARAMETER = re.compile(r"([\w-]+):(.*)", re.DOTALL)
+_MAIN_FIELDS = ("command", "file_path", "path", "url")
+_ALIASES = {"Agent": "Task", "MultiEdit": "Edit", "NotebookEdit": "Edit", "LS": "Glob"}
+_SUBJECTS = {
+    "Task": ("Task", "subagent_type"),
+    "activate_skill": ("Skill", "skill_name"),
+    "read_skill_resource": ("Skill", "skill_name"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """One thing that a call would do. A call may run only if each of its accesses may."""
+
+    kind: Literal["read", "edit", "command", "fetch", "tool"]
+    target: str = ""
+    """A path with its links resolved, one simple command, or a host."""
+    aliases: tuple[str, ...] = ()
+    """Other readings of the target, which deny and ask rules also see."""
+    root: str = ""
+    """The workspace, to which path rules are relative."""
+    free: bool = False
+    """It needs no approval unless a rule says so."""
+    needs: Literal["any", "specific", "exact", "operator"] = "any"
+    """What can allow it: any rule, one with a specifier, one without wildcards, or none."""
+    why: str = ""
+    insist: bool = False
+    """It asks in every mode."""
+
+    @property
+    def inside(self) -> bool:
+        return self.target.startswith(self.root.rstrip("/") + "/")
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    text: str
+    name: str
+    specifier: str | None
+    restricts: bool
+    """A deny or ask rule. Where a match is in doubt, such a rule matches and an allow does not."""
+    source: str = ""
+    """The folder of the settings that it came from."""
+    only_named: bool = False
+    """It leaves alone other tools of the same family, as Write is of Edit's."""
+
+    @classmethod
+    def parse(
+        cls, text: str, restricts: bool, source: str = "", only_named: bool = False
+    ) -> "Rule":
+        match = _RULE.fullmatch(text.strip())
+        if not match or (match[2] is not None and not match[2].strip()):
+            raise ConfigError(f"{text!r} is not a rule. Write Tool or Tool(specifier).")
+        name, specifier = _ALIASES.get(match[1], match[1]), match[2] and match[2].strip()
+        if "*" in name and not restricts and not re.match(r"mcp__[^*]+__", name):
+            raise ConfigError(f"The allow rule {text!r} is too wide. Name a tool or an MCP server.")
+        return cls(
+            text, name, None if specifier == "*" else specifier, restricts, source, only_named
+        )
+
+    def names(self, tool: str) -> bool:
+        if self.name in (tool, _SUBJECTS.get(tool, ("",))[0]):
+            return True
+        if self.name.startswith("mcp__") and self.name.count("__") == 1 and "*" not in self.name:
+            return tool.startswith(f"{self.name}__")
+        return (
+            fnmatchcase(tool.lower(), self.name.lower())
+            if self.restricts
+            else _glob(self.name, tool)
+        )
+
+    def matches(self, call: Call | None, tool: str, access: Access) -> bool:
+        if not self._applies(call, tool, access):
+            return False
+        specifier = self.specifier
+        if not self.restricts:
+            vague = specifier is None
+            if access.needs == "operator" or (vague and access.needs == "specific"):
+                return False
+            if access.needs == "exact" and "*" in (specifier or ""):
+                return False
+        if specifier is None:
+            return True
+        if call and self.restricts and (by_parameter := _by_parameter(specifier, call)) is not None:
+            return by_parameter
+        if access.kind == "tool":
+            return self._matches_subject(specifier, call, tool)
+        if access.kind in ("read", "edit"):
+            fits = _path_matcher(specifier, self.restricts, self.source or access.root, access.root)
+            paths = (access.target, *access.aliases)
+            return any(map(fits, paths)) if self.restricts else all(map(fits, paths))
+        targets = (access.target, *access.aliases) if self.restricts else (access.target,)
+        if access.kind == "command":
+            return any(_command_matches(specifier, target) for target in targets)
+        if not specifier.startswith("domain:"):
+            return self.restricts
+        return any(_host_matches(specifier[7:].strip(), target) for target in targets)
+
+    def _applies(self, call: Call | None, tool: str, access: Access) -> bool:
+        if access.kind in ("read", "edit") and not self.only_named:
+            family = self.name == access.kind.title()
+            unreadable = self.restricts and self.name == "Read" and self.specifier is not None
+            written = self.restricts and self.name == "Write" and access.kind == "edit"
+            if family or unreadable or (written and (tool == "Bash" or self.specifier is not None)):
+                return True
+        if tool == "Bash" and access.kind != "command":  # A redirect is judged as a file access.
+            return False
+        delegated = call and call.tool.kind == "agent" and self.name == "Task" and self.specifier
+        return self.names(tool) or bool(delegated and self.restricts)
+
+    def _matches_subject(self, specifier: str, call: Call | None, tool: str) -> bool:
+        if call and tool in _SUBJECTS:
+            subject = str(call.arguments.get(_SUBJECTS[tool][1], "")).lstrip("/")
+        elif call and call.tool.kind == "agent" and self.name == "Task":
+            subject = tool
+        else:
+            return self.restricts
+        patterns = (name.strip().removesuffix(" *") for name in specifier.split(","))
+        return any(_glob(pattern, subject) for pattern in patterns)
+
+
+def _glob(pattern: str, text: str) -> bool:
+    """Only `*` is special."""
+    return fnmatchcase(text, re.sub(r"[\[?]", r"[\g<0>]", pattern))
+
+
+def _by_parameter(specifier: str, call: Call) -> bool | None:
+    """None if the specifier is not `parameter:pattern`. It sees the value raw and parsed."""
+    match = _PARAMETER.fullmatch(specifier)
+    try:
+        if not match or match[1] in _MAIN_FIELDS:
+            return None
+        if match[1] not in call.tool.parameters.get("properties", ()):
+            return None
+        parsed = call.tool.shape.dump(call.values).get(match[1])
+    except ToolError:
+        return None
+    if match[1] not in call.arguments:
+        return False
+    readings = [as_text(call.arguments[match[1]]), as_text(parsed).removesuffix(".0")]
+    return any(_glob(match[2].strip(), reading) for reading in readings)
+
+
+def _command_matches(pattern: str, command: str) -> bool:
+    if pattern.endswith((":*", " *")):
+        return _glob(pattern[:-2], command) or _glob(f"{pattern[:-2]} *", command)
+    return _glob(pattern, command)
+
+
+def _host_matches(pattern: str, host: str) -> bool:
+    pattern, host = pattern.lower().rstrip("."), host.lower().rstrip(".")
+    if pattern == "*":
+        return True
+    any_subdomain = pattern.startswith("*.")
+    labels = re.escape(pattern[2:] if any_subdomain else pattern).replace(r"\*", "[^.]*")
+    return bool(re.fullmatch(rf".+\.{labels}" if any_subdomain else labels, host))
+
+
+@lru_cache(maxsize=1024)
+def _path_matcher(pattern: str, restricts: bool, source: str, root: str) -> Callable[[str], bool]:
+    from pathspec import GitIgnoreSpec
+
+    if pattern.startswith("//"):
+        anchors = [("/", pattern[1:])]
+    elif pattern.startswith("~/"):
+        anchors = [(os.path.expanduser("~"), pattern[1:])]
+    elif pattern.startswith("/"):  # People write this for an absolute path too.
+        anchors = [(source, pattern), *([("/", pattern)] if restricts else [])]
+    elif pattern.startswith(("./", "../")):
+        anchors = [(root, f"/{pattern}")]
+    elif restricts:
+        anchors = [("/" if "/" not in pattern else root, f"**/{pattern}")]
+    else:
+        anchors = [(root, re.sub("^[!#]", r"\\\g<0>", pattern))]
+    specs = []
+    for base, glob in anchors:
+        fixed = re.match(r"(/[^/*?\[\\]*(?=/))*", glob)  # The folders before any wildcard.
+        assert fixed
+        base, spec = os.path.normpath(base + fixed[0]).replace("//", "/"), glob[fixed.end() :]
+        lines = [spec, *[f"/{spec[:-3].lstrip('/')}"] * (spec.endswith("/**") and spec != "/**")]
+        for place in {base, os.path.realpath(base)}:
+            specs.append((place.rstrip("/") + "/", spec, GitIgnoreSpec.from_lines(lines)))
+
+    def fits(path: str) -> bool:
+        return any(
+            spec.match_file(path[len(base) :]) if path.startswith(base) else
+            glob == "/**" and f"{path}/" == base
+            for base, glob, spec in specs
+        )  # fmt: skip
+
+    return fits

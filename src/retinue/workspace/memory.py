@@ -1,0 +1,55 @@
+"""An agent's `memory`: a folder of notes that lasts across sessions."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from retinue.errors import ConfigError
+from retinue.messages import wrapped
+from retinue.permissions import Permissions
+from retinue.runtime.hooks import Hook
+from retinue.runtime.names import legal_name
+from retinue.runtime.tool import Tool, Toolset
+from retinue.workspace.workspace import Workspace
+
+FOLDERS = {
+    "user": "~/.claude/agent-memory",
+    "project": ".claude/agent-memory",
+    "local": ".claude/agent-memory-local",
+}
+TOOLS = ("Read", "Write", "Edit")
+LINES, CHARACTERS = 200, 25_000
+
+
+class Memory(Toolset):
+    """The file tools that the agent lacks are added, for that folder alone."""
+
+    def __init__(
+        self, workspace: Workspace, agent: str, scope: str, has: Sequence[str] = ()
+    ) -> None:
+        if scope not in FOLDERS:
+            raise ConfigError(f"memory is user, project or local, not {scope!r}.")
+        base = os.path.realpath(os.path.expanduser("~")) if scope == "user" else workspace.root
+        self.folder = os.path.join(base, FOLDERS[scope].removeprefix("~/"), legal_name(agent))
+        self._within = "/" + re.sub(r"[*?\[\\]", r"\\\g<0>", self.folder) + "/**"
+        self._tools = [
+            workspace[name].narrowed([self._within]) for name in TOOLS if name not in has
+        ]
+        self._rules = Permissions(allow=[f"Read({self._within})", f"Edit({self._within})"])
+
+    def tools(self) -> Sequence[Tool]:
+        return [tool for tool in self._tools if tool]
+
+    def hooks(self) -> Sequence[Hook]:
+        return [self._rules]
+
+    def guidance(self) -> str:
+        path, index = os.path.join(self.folder, "MEMORY.md"), "(empty so far)"
+        if os.path.realpath(path) == path:  # A link could bring any file into the prompt.
+            with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+                index = "\n".join(file.read(CHARACTERS).splitlines()[:LINES])
+        return (
+            f"Your notes in {self.folder} last between sessions. Write down what will help next "
+            f"time, and keep MEMORY.md there as their short index:\n{wrapped('memory', '', index)}"
+        )

@@ -1,0 +1,43 @@
+"""A mount can shield only a path that exists. One that a command creates is moved aside instead."""
+
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from weakref import WeakSet
+
+from retinue.definitions.discovery import is_inside
+
+_lock = threading.Lock()
+_armed: "WeakSet[Tripwire]" = WeakSet()
+
+
+def _link(path: str) -> str | None:
+    """Where it leads; empty if it is no link, and None if it is absent."""
+    return os.readlink(path) if os.path.islink(path) else "" if os.path.lexists(path) else None
+
+
+class Tripwire:
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._watched = {path: link for path in paths if (link := _link(path)) != ""}
+        self.tripped: list[str] = []
+        with _lock:
+            _armed.add(self)
+
+    def check(self) -> None:
+        with _lock:
+            for path, link in self._watched.items():
+                if _link(path) != link:
+                    self.tripped.append(path)
+                    with suppress(OSError):
+                        os.rename(path, f"{path}.blocked-{os.urandom(3).hex()}")
+                    if link:
+                        with suppress(OSError):
+                            os.symlink(link, path)
+
+
+def expect_change(path: str) -> None:
+    """The operator has approved this write, so no running command is to blame for it."""
+    with _lock:
+        for wire in _armed:
+            wire._watched = {p: link for p, link in wire._watched.items() if not is_inside(path, p)}

@@ -1,0 +1,69 @@
+"""`isolation: worktree`: a sub-agent works in a git worktree of its own."""
+
+import os
+from hashlib import sha256
+
+import platformdirs
+from msgspec.structs import replace
+
+from retinue.events import Outcome
+from retinue.runtime.context import Context
+from retinue.runtime.functions import in_thread
+from retinue.runtime.hooks import Hook, NextTurn
+from retinue.workspace.git import git, refuse_filters
+from retinue.workspace.workspace import Workspace
+
+
+class Worktree(Hook):
+    """It starts from HEAD, lasts through pauses, and is removed if the agent changed nothing."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+        if self not in ctx.agent.own_hooks:
+            return await proceed(ctx, prompt)
+        root = self._workspace.root
+        if "worktree" not in ctx.thread.marks:
+            name = sha256(f"{ctx.run.setup.store}{ctx.idempotency_key}".encode()).hexdigest()[:12]
+            ctx.note(
+                "worktree", f"{name} {await in_thread(lambda: git(root, 'rev-parse', 'HEAD'))}"
+            )
+        name, base = ctx.thread.marks["worktree"].split()
+        folder = os.path.realpath(
+            os.path.join(platformdirs.user_data_dir("retinue"), "trees", name)
+        )
+        branch = f"retinue/{name}"
+        ctx.scope = {
+            **ctx.scope,
+            "worktree": await in_thread(lambda: self._open(folder, branch, base)),
+        }
+        try:
+            outcome = await proceed(ctx, prompt)
+        except BaseException as error:
+            if isinstance(error, Exception) or ctx.record.outcome:  # It has ended, not paused.
+                await in_thread(lambda: self._remove_if_unchanged(folder, branch, base))
+            raise
+        if await in_thread(lambda: self._remove_if_unchanged(folder, branch, base)):
+            return outcome
+        note = f"{outcome.note} Its changes are in the worktree {folder}, on the branch {branch}."
+        return replace(outcome, note=note.strip())
+
+    def _open(self, folder: str, branch: str, base: str) -> tuple[str, ...]:
+        root = self._workspace.root
+        if not self._workspace.trusted:
+            refuse_filters(root)
+        if not os.path.exists(f"{folder}/.git"):
+            git(root, "worktree", "add", "--force", "-B", branch, folder, base)
+        inner = os.path.normpath(os.path.join(folder, git(root, "rev-parse", "--show-prefix")))
+        os.makedirs(inner, exist_ok=True)
+        own = git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir", "--git-dir")
+        return inner, *own.splitlines()
+
+    def _remove_if_unchanged(self, folder: str, branch: str, base: str) -> bool:
+        status = git(folder, "status", "--porcelain", "--ignored", "--ignore-submodules")
+        if status or git(folder, "rev-parse", "HEAD", branch).split() != [base, base]:
+            return False
+        git(self._workspace.root, "worktree", "remove", folder)
+        git(self._workspace.root, "branch", "-D", branch)
+        return True
