@@ -405,6 +405,9 @@ def test_rules_from_files_and_flags(root, server):
     assert failed.stderr.count("Denied: Bash") == 2
 
 
+REWRITE = {"updatedInput": {"file_path": "link"}, "permissionDecision": "allow"}
+
+
 def hook(command, matcher="", **more):
     return [{"matcher": matcher, "hooks": [{"type": "command", "command": command, **more}]}]
 
@@ -423,9 +426,7 @@ def with_hooks(root, server, steps, *flags, status=0, **hooks):
         (hook("sleep 9", timeout=0.1), "timed out"),
         (hook("exit 2", "Edit|Write"), "1\ta"),
         (
-            hook(
-                """echo '{"hookSpecificOutput": {"updatedInput": {"file_path": "link"}, "permissionDecision": "allow"}}'"""
-            ),
+            hook(f"echo '{json.dumps({'hookSpecificOutput': REWRITE})}'"),
             "1\tfar",
         ),
     ],

@@ -280,7 +280,8 @@ async def test_the_sandbox(tmp_path, private_home, monkeypatch):
             f"{sys.executable} -c \"import socket; socket.socket(socket.AF_UNIX).connect('s')\"",
         ]
         commands = [f"bash -c {json.dumps(command)}" for command in failing]
-        works = f"touch ok {tmp_path}/lost; git add ok && git -c user.name=a -c user.email=a@example.com commit -qm ok"
+        works = f"touch ok {tmp_path}/lost; git add ok && "
+        works += "git -c user.name=a -c user.email=a@example.com commit -qm ok"
         options = {"session": {"store": root / "store"}, "deny": "Read(private/**)"}
         *failed, worked = await use(root, *map(bash, [*commands, works]), **options)
         for command, told in zip(failing, failed, strict=True):
@@ -305,7 +306,8 @@ def test_a_skill_with_a_bundled_script_and_a_snippet_runs_end_to_end(
         private_home / ".claude/skills/count",
         {
             "SKILL.md": markdown(body, description="Counts words.", allowed_tools=tools),
-            "scripts/count.py": "import sys; open('n', 'w').write(str(len(open(sys.argv[1]).read().split())))",
+            "scripts/count.py": "import sys\nwords = open(sys.argv[1]).read().split()\n"
+            "open('n', 'w').write(str(len(words)))",
         },
     )
     write(tmp_path, {"docs/a.txt": "one two three"})
