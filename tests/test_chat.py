@@ -14,7 +14,7 @@ from retinue import Agent, Session, TextDelta
 from retinue.errors import ConfigError
 from retinue.events import Retrying
 from retinue.models import choice, http
-from retinue.models.chat import ChatModel, ollama_url
+from retinue.models.chat import ChatModel
 from retinue.models.sse import EventSplitter
 from retinue.testing import call
 
@@ -112,7 +112,7 @@ async def test_retry_after_is_honoured(server):
         (error(429, "insufficient_quota"), 1, "insufficient_quota"),
         (error(429, **{"Retry-After": "3600"}), 1, "HTTP 429"),
         (error(307, Location="/elsewhere"), 1, "HTTP 307"),
-        (error(503), 7, "tried 7 times"),
+        (error(503), 8, "tried 8 times"),
     ],
 )
 async def test_a_hopeless_request_fails_with_its_cause(server, monkeypatch, failure, tries, told):
@@ -202,7 +202,7 @@ def test_events_survive_any_cut(payloads, end, seed):
 def test_presets(monkeypatch):
     for host, url in [("", "127.0.0.1:11434"), ("box", "box:11434"), ("http://box:1/", "box:1")]:
         monkeypatch.setenv("OLLAMA_HOST", host)
-        assert ollama_url() == f"http://{url}/v1"
+        assert choice.build("ollama:x").base_url == f"http://{url}/v1"
     assert choice.build("ollama:llama3:8b").name == "ollama:llama3:8b"
     with pytest.raises(ConfigError, match="OPENROUTER_API_KEY"):
         choice.build("openrouter:x/y")

@@ -8,6 +8,7 @@ RetinueError
   RequestError        an answer was not taken, and nothing changed
     UnknownRequest, AlreadyAnswered, InvalidAnswer
   ModelError          a provider failed, after any retries
+    ContextOverflow
   LimitReached
   ToolError           raised by a tool, to tell the model what went wrong
     CallFailed
@@ -53,10 +54,16 @@ class InvalidAnswer(RequestError, ValueError):
 class ModelError(RetinueError):
     """A model request failed."""
 
-    def __init__(self, message: str, *, retryable: bool = False, retry_after: float = 0) -> None:
+    status = 0
+    retry_after = 0.0
+
+    def __init__(self, message: str, *, retryable: bool = False) -> None:
         super().__init__(message)
         self.retryable = retryable
-        self.retry_after = retry_after
+
+
+class ContextOverflow(ModelError):
+    """The request does not fit the model's context window."""
 
 
 class LimitReached(RetinueError):

@@ -93,7 +93,7 @@ class TurnFinished(Event):
 
 
 class TurnReopened(Event):
-    pass
+    """It goes on, after a crash, a suspend or an end that was resumable."""
 
 
 class MessageQueued(Event):

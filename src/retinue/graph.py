@@ -45,7 +45,7 @@ def _box(tool: Tool, known: dict[str, Box]) -> Box:
         return known[tool.name]
     box = known[tool.name] = Box(tool.name, is_agent=True, gated=bool(tool.approval))
     if tool.model:
-        box.notes.append(tool.model if isinstance(tool.model, str) else tool.model.name)
+        box.notes.append(getattr(tool.model, "name", str(tool.model)))
     if isinstance(tool, Flow):
         box.notes.append(tool.pattern if isinstance(tool, Pattern) else "flow")
         box.links += [("step", _box(step, known)) for step in tool.steps]

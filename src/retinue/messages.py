@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
@@ -94,6 +94,7 @@ class Reply(_Message, frozen=True):
     """The pages that a provider's own web search drew on."""
     agent: str = ""
     """Who spoke. The runtime fills it in."""
+    media: ClassVar[tuple[Media, ...]] = ()
 
 
 class ToolMessage(_Message, frozen=True):

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from retinue.events import Request, Status
 from retinue.messages import Json, Usage, as_text
+from retinue.models.prices import price_of, total
 from retinue.runtime.agent import Output
 from retinue.runtime.history import History
 from retinue.runtime.records import CallRecord
@@ -37,14 +38,31 @@ class Result(Generic[Output]):
     error: str = ""
     """Why it is `failed`, `limited` or `cancelled`."""
     _value: Any = field(default=None, repr=False)
+    _spent: tuple[tuple[str, str, Usage], ...] = field(default=(), repr=False)
+
+    @property
+    def cost(self) -> float | None:
+        """In dollars, at list prices. None if the price of any model is unknown."""
+        return total(list(self.cost_by_agent.values()))
+
+    @property
+    def cost_by_agent(self) -> dict[str, float | None]:
+        prices: dict[str, list[float | None]] = {}
+        for agent, model, usage in self._spent:
+            prices.setdefault(agent, []).append(price_of(model, usage))
+        return {agent: total(own) for agent, own in prices.items()}
 
     def to_json(self) -> Json:
+        costs = self.cost_by_agent
         return {
             "session": self.session,
             "status": self.status,
             "output": self._value,
-            "usage": asdict(self.usage),
-            "usage_by_agent": {name: asdict(used) for name, used in self.usage_by_agent.items()},
+            "usage": asdict(self.usage) | {"cost": total(list(costs.values()))},
+            "usage_by_agent": {
+                name: asdict(used) | {"cost": costs[name]}
+                for name, used in self.usage_by_agent.items()
+            },
             "denied": [asdict(denial) for denial in self.denied],
             "pending": [asdict(request) for request in self.pending],
             "error": self.error or None,
@@ -63,9 +81,6 @@ def result_of(
         return Result(session, "failed", error="Its process died before its message was stored.")
     turn, outcome = record.turn, record.outcome
     status = history.status if record is history.turn else record.status
-    by_agent: dict[str, Usage] = {}
-    for (agent, _), used in turn.usage.items():
-        by_agent[agent] = by_agent.get(agent, Usage()) + used
     value = output = None
     if outcome and status == "done":
         value = outcome.value
@@ -85,8 +100,9 @@ def result_of(
         output,
         list(history.pending.values()),
         sum(turn.usage.values(), Usage()),
-        by_agent,
+        dict(turn.usage),
         list(reversed(denied.values())),
         outcome.note if outcome and status != "done" else "",
         value,
+        tuple(turn.spent),
     )

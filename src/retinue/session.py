@@ -2,13 +2,18 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from functools import cache
+from importlib import import_module
 from typing import Any, Generic
 
 import msgspec
 
+from retinue.budget import Budget
+from retinue.compaction import Compaction
 from retinue.delegation.flows import call_for_value
 from retinue.delegation.transfer import Cast, Floor, Speaking
 from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
@@ -16,6 +21,7 @@ from retinue.events import Answer, Cancel, Event, Post, Request, Send
 from retinue.journal import Profile, acquire
 from retinue.messages import Json, Media, well_formed
 from retinue.models import Model, Models
+from retinue.models.choice import Choice
 from retinue.permissions.approval import Approval
 from retinue.permissions.policy import parse_rules
 from retinue.result import Result, result_of
@@ -33,8 +39,6 @@ from retinue.store import Location, Store
 
 FOLLOW = 0.05
 """Seconds between looks at a session that another holder is running."""
-_GUARDS = (Speaking(), MaxTurns(), Repeats(), Once(), Approval())
-_DEFAULT_HOOKS = Chain((Floor(),), _GUARDS, (speak, send, execute))
 _DEFAULT_LIMITS = Limits()
 
 
@@ -59,9 +63,9 @@ class Session(Generic[Output]):
         *,
         id: str | None = None,
         store: Store | Location = None,
-        model: str | Model | None = None,
+        model: Choice | None = None,
         default_model: str | None = None,
-        models: Mapping[str, str | Model] | None = None,
+        models: Mapping[str, Choice] | None = None,
         deps: Any = None,
         owner: str | None = None,
         metadata: Json | None = None,
@@ -78,7 +82,7 @@ class Session(Generic[Output]):
         self._profile = Profile(agent.name, owner, _plain(metadata, "metadata"), origin or {})
         self._listeners: list[Listener] = []
         chosen = Models(models or {}, model or agent.model, default_model)
-        chain = _DEFAULT_HOOKS.plus(hooks)
+        chain = _default_hooks(_is_traced()).plus(hooks)
         self._setup = Setup(
             self.id,
             self.store.location,
@@ -271,6 +275,17 @@ class Session(Generic[Output]):
         if token in history.queue:
             return Result(self.id, "paused", pending=list(history.pending.values()))
         return result_of(self.id, history, turn, output.load if output else None)
+
+
+def _is_traced() -> bool:
+    return "opentelemetry.trace" in sys.modules and import_module("retinue.tracing").is_on()
+
+
+@cache
+def _default_hooks(traced: bool) -> Chain:
+    tracing = [import_module("retinue.tracing").Tracing()] if traced else []
+    guards = (Speaking(), Budget(), *tracing, MaxTurns(), Repeats(), Once(), Approval())
+    return Chain((Floor(), Compaction()), guards, (speak, send, execute))
 
 
 def _token() -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from retinue import events
 from retinue.events import Event, Outcome, Request
 from retinue.messages import Json, Usage
+from retinue.models.prices import price_of, total
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,7 @@ class Node:
     model: str = ""
     usage: Usage = field(default_factory=Usage)
     """Its own model requests, without its children's."""
+    spent: list[tuple[str, Usage]] = field(default_factory=list)
     background: bool = False
     speakers: list[str] = field(default_factory=list)
     """The agents to which the conversation was handed, in order."""
@@ -41,6 +43,15 @@ class Node:
         yield depth, self
         for child in self.children:
             yield from child.walk(depth + 1)
+
+    def spend(self, model: str, usage: Usage) -> None:
+        self.usage += usage
+        self.spent.append((model, usage))
+
+    def cost(self, *, below: bool = False) -> float | None:
+        """Its own dollars, or with `below` its whole tree's. None if a price is unknown."""
+        nodes = [node for _, node in self.walk()] if below else [self]
+        return total([price_of(*request) for node in nodes for request in node.spent])
 
     def total_usage(self) -> Usage:
         return sum((node.usage for _, node in self.walk()), Usage())
@@ -58,9 +69,10 @@ class CallTree:
         match event:
             case events.ModelReplied():
                 node = self._node(event, event.agent)
-                node.model, node.usage = event.reply.model, node.usage + event.reply.usage
+                node.model = event.reply.model
+                node.spend(event.reply.model, event.reply.usage)
             case events.Spent():
-                self._node(event, event.agent).usage += event.usage
+                self._node(event, event.agent).spend(event.model, event.usage)
             case events.Transferred():
                 self._node(event, event.source).speakers.append(event.target)
             case events.CallMade():

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support import apis
+from support import apis, sdk_types
 
 
 @dataclass
@@ -34,6 +34,9 @@ class Server(ThreadingHTTPServer):
         """Raw responses that go out ahead of any script."""
         self.requests = []
         self.violations = []
+        self.strict = self.typed = True
+        self.pages = {}
+        """JSON for GET requests, by path."""
         self.fault = lambda seen, pieces: None
         self.environment = apis.environment(self.url)
 
@@ -54,8 +57,10 @@ class Server(ThreadingHTTPServer):
     def respond(self, path, headers, body):
         api = apis.for_path(path)
         try:
-            seen = api.read(body)
-            seen.path, seen.headers = path, headers
+            if self.typed:
+                sdk_types.check(api, body)
+            seen = api.read(body) if self.strict else apis.Seen(body, "", "", [])
+            seen.path, seen.headers, seen.api = path, headers, api
             self.requests.append(seen)
             if self.queue:
                 return self.queue.pop(0)
@@ -78,7 +83,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        raw = self.server.respond(self.path, self.headers, body)
+        self.send(self.server.respond(self.path, self.headers, body))
+
+    def do_GET(self):
+        page = self.server.pages.get(self.path)
+        self.send(Raw([json.dumps(page)], 200 if page else 404, "application/json"))
+
+    def send(self, raw):
         self.send_response(raw.status)
         headers = {"Content-Type": raw.content_type, "Transfer-Encoding": "chunked"}
         for name, value in (headers | raw.headers).items():

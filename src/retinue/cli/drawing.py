@@ -31,7 +31,7 @@ def details(node: Node) -> str:
     if node.outcome and (node.kind != "turn" or node.status != "done"):
         parts.append(f"→ {one_line(node.outcome.text, 90)}")
     if node.usage.requests:
-        parts.append(f"[{one_line(node.model, 60)}, {tokens(node.usage)}]")
+        parts.append(f"[{one_line(node.model, 60)}, {tokens(node.usage)}, {dollars(node.cost())}]")
     return " ".join(filter(None, parts))
 
 
@@ -47,6 +47,10 @@ def brief_arguments(arguments: Json) -> str:
 
 def tokens(usage: Usage) -> str:
     return f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
+
+
+def dollars(cost: float | None) -> str:
+    return "cost unknown" if cost is None else f"${cost:.4f}"
 
 
 def describe(request: Request) -> str:

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import msgspec
 
-from retinue.cli.drawing import commands_for, describe, plain_line, tokens, tree_lines
+from retinue.cli.drawing import commands_for, describe, dollars, plain_line, tokens, tree_lines
 from retinue.cli.terminal import output_reserved, print_json, print_table, say
 from retinue.errors import ConfigError
 from retinue.result import result_of
@@ -35,7 +35,8 @@ def show(options: Namespace) -> int:
         if turn.outcome and turn.outcome.status == "done":
             lines.append(turn.outcome.text)
         usage = turn.total_usage()
-        lines.append(f"({usage.requests} model requests; tokens: {tokens(usage)})")
+        cost = dollars(turn.cost(below=True))
+        lines.append(f"({usage.requests} model requests; tokens: {tokens(usage)}; {cost})")
     for request in result.pending:
         lines += ["", describe(request), commands_for(request, info.id, options.store)]
     say("\n".join(lines))

@@ -201,8 +201,10 @@ class _Keeper(Hook):
         self._tasks = tasks
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        if ctx.thread.tasks and _give_notices(ctx):
-            request = replace(request, messages=tuple(ctx.thread.messages))
+        messages = ctx.thread.messages
+        known = len(messages)
+        if ctx.thread.tasks and not request.aside and _give_notices(ctx):
+            request = replace(request, messages=(*request.messages, *messages[known:]))
         return await proceed(ctx, request)
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:

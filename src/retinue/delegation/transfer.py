@@ -165,6 +165,8 @@ class Speaking(Hook):
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         thread = ctx.thread
+        if request.aside:
+            return await proceed(ctx, request)
         if ctx.scope and ctx.scope.get("floor") == ctx.path:
             for call in thread.steps[-1] if thread.steps else ():
                 if call.outcome and call.outcome.speaker:

@@ -5,8 +5,10 @@ from abc import ABC, abstractmethod
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from retinue.messages import Json, Message, Reply
+from retinue.models.prices import window_of
 
 
 class ToolSpec(Struct, frozen=True, dict=True):
@@ -28,6 +30,21 @@ class ModelRequest(Struct, frozen=True):
     effort: str | None = None
     web_search: bool = False
     """Let the provider search the web itself. See `Model.searches`."""
+    aside: bool = False
+    """It is no part of the conversation, as a request for a summary is not."""
+
+    def size(self, start: int = 0) -> int:
+        """A guess at the tokens of the messages from `start`, and at 0 of the rest too."""
+        fixed = 0 if start else len(self.system) + len(encode(self.tools))
+        return fixed // 3 + sum(map(tokens_in, self.messages[start:]))
+
+
+def tokens_in(message: Message) -> int:
+    """A guess that errs on the high side."""
+    size = len(message.text.encode()) + 30
+    if isinstance(message, Reply):
+        return (size + sum(len(call.arguments) + 60 for call in message.calls)) // 3
+    return size // 3 + 1600 * len(message.media)
 
 
 class Sink(Protocol):
@@ -48,10 +65,16 @@ class Model(ABC):
     """Its server is the provider's own, and so has that provider's other models too."""
     searches: bool = False
     """It can search the web itself."""
+    window: int | None = None
+    """Its context window in tokens, if that is known."""
 
     @abstractmethod
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
         """Stream a reply to `sink` and return it whole, or raise `ModelError`."""
+
+    async def find_window(self) -> int | None:
+        """Look the window up. That may be slow, so it is asked only of a long conversation."""
+        return window_of(self.name) if self.at_vendor else None
 
     @property
     def provider(self) -> str:

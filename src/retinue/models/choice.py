@@ -3,61 +3,71 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from retinue.errors import ConfigError
 from retinue.extras import install_hint
 from retinue.models.base import Model
+from retinue.models.catalogue import PROVIDERS, current_name
+from retinue.models.fallback import Fallback
 
 log = logging.getLogger("retinue")
 
-PROVIDERS = ("openai-chat", "openrouter", "ollama", "local")
-TIERS = {
-    "openai-chat": {"haiku": "gpt-5.4-mini", "sonnet": "gpt-5.2", "opus": "gpt-5.2"},
-    "openrouter": {
-        tier: f"anthropic/claude-{tier}-{version}"
-        for tier, version in (("haiku", "4.5"), ("sonnet", "4.6"), ("opus", "4.6"))
-    },
-}
-KEYS = {"OPENAI_API_KEY": "openai-chat", "OPENROUTER_API_KEY": "openrouter"}
+Choice = str | Model | Sequence[str | Model] | Mapping[str, Any]
+"""A model; several, to fall back on in order; or a map of `model` and its constructor's options."""
+_SLASHED = re.compile(r"(anthropic|openai|google|gemini|ollama|openrouter)/(.+)")
 
 
 def names_provider(spec: str) -> bool:
-    return spec == "local" or spec.partition(":")[0] in PROVIDERS
+    return any(
+        part.partition(":")[0] in PROVIDERS or _SLASHED.fullmatch(part)
+        for part in map(str.strip, spec.split(","))
+    )
 
 
-def build(spec: str) -> Model:
+def is_known_model(spec: str) -> bool:
+    """Whether the name means a model at any provider."""
+    inherits = spec.lower() in ("inherit", "default")
+    return inherits or names_provider(spec) or any(current_name(p, spec) for p in PROVIDERS)
+
+
+def build(spec: str, **options: Any) -> Model:
+    if slashed := _SLASHED.fullmatch(spec):
+        spec = f"{slashed[1].replace('google', 'gemini')}:{slashed[2]}"
     provider, _, name = spec.partition(":")
-    if provider == "local":
-        from retinue.models.local import DEFAULT, LocalModel
-
-        return LocalModel(name or DEFAULT)
-    if provider not in PROVIDERS or not name:
+    if provider not in PROVIDERS or not (name or provider == "local"):
         raise ConfigError(
             f"{spec!r} is not a model. Write provider:name, such as ollama:qwen3. "
             f"The providers are {', '.join(PROVIDERS)}."
         )
-    from retinue.models.chat import ChatModel
-
-    return ChatModel(name, provider=provider)
+    module, _, class_name = PROVIDERS[provider].where.partition(".")
+    kind = getattr(import_module(f"retinue.models.{module}"), class_name)
+    try:
+        model: Model = kind(*[name] * bool(name), **options)
+    except TypeError as error:
+        raise ConfigError(f"The options for {spec} do not fit: {error}") from None
+    return model
 
 
 def unconfigured_choice() -> str:
     """The model for a session that names none."""
     if spec := os.environ.get("RETINUE_MODEL"):
         return spec
-    for variable, provider in KEYS.items():
+    keys = {key: name for name, provider in PROVIDERS.items() for key in provider.keys}
+    for variable, provider in keys.items():
         if os.environ.get(variable):
-            spec = f"{provider}:{TIERS[provider]['sonnet']}"
+            spec = f"{provider}:{PROVIDERS[provider].tiers['sonnet']}"
             _say_once(f"No model is named, so using {spec}, since {variable} is set.")
             return spec
     if find_spec("mistralrs"):
         _say_once("No model is named and no key is set, so using the embedded model (local).")
         return "local"
     raise ConfigError(
-        f"No model is named. Set one of {', '.join(KEYS)}; or name a model, such as "
+        f"No model is named. Set one of {', '.join(keys)}; or name a model, such as "
         f"--model ollama:qwen3; or, for the embedded model, {install_hint('local')}."
     )
 
@@ -75,65 +85,76 @@ class Models:
     """The models of one session."""
 
     def __init__(
-        self, aliases: Mapping[str, str | Model], main: str | Model | None, default: str | None
+        self, aliases: Mapping[str, Choice], main: Choice | None, default: str | None
     ) -> None:
-        self._aliases, self._main_spec, self._default = aliases, main, default
+        self._aliases, self._main, self._default = aliases, main, default
         self._built: dict[str, Model] = {}
 
     @cached_property
     def main(self) -> Model:
         """The main agent's model. Its provider is the session's."""
-        spec = self._unalias(self._main_spec)
-        if isinstance(spec, Model):
-            return spec
-        if spec and (names_provider(spec) or re.fullmatch(r"[a-z-]+:\S*", spec)):
-            return self._build(spec)
-        if self._default:
-            model = Models(self._aliases, self._default, None).main
+        for spec in (self._main, self._default):
+            if spec and (model := self._explicit(spec, strict=True)):
+                break
         else:
-            default = self._unalias(unconfigured_choice())
-            model = default if isinstance(default, Model) else self._build(default or "")
-        return self._resolve(spec, model, model)
+            chosen = unconfigured_choice()
+            model = self._explicit(chosen, strict=True) or build(chosen)
+        bare = next((spec for spec in (self._main, self._default) if spec), None)
+        return (
+            self._at_provider(bare, model, model)
+            if isinstance(bare, str) and not self._explicit(bare)
+            else model
+        )
 
-    def resolve(self, spec: str | Model, caller: Callable[[], Model]) -> Model:
+    def resolve(self, spec: Choice, caller: Callable[[], Model]) -> Model:
         """`caller` is asked only if need be, since a flow at the top may have no model."""
-        own = self._unalias(spec)
-        if isinstance(own, Model):
-            return own
-        if own and names_provider(own):
-            return self._build(own)
-        return self._resolve(spec, caller(), self.main)
+        return self._explicit(spec) or self._at_provider(str(spec), caller(), self.main)
 
     def may_choose(self, spec: str) -> bool:
         """Whether a model may pick this one: it must send data to no provider that is new."""
-        provider = spec.partition(":")[0]
         chosen = {self.main.provider, *(model.provider for model in self._built.values())}
-        chosen |= {str(alias).partition(":")[0] for alias in self._aliases.values()}
-        return spec in self._aliases or not names_provider(spec) or provider in chosen
+        chosen |= {
+            alias.partition(":")[0] for alias in self._aliases.values() if isinstance(alias, str)
+        }
+        providers = {re.split("[:/]", part.strip())[0] for part in spec.split(",")}
+        free = providers <= chosen - {"pydantic-ai", "local"} or spec == self.main.name
+        return spec in self._aliases or not names_provider(spec) or free
 
-    def _resolve(self, spec: str | Model | None, caller: Model, main: Model) -> Model:
-        spec = self._unalias(spec)
+    def _explicit(self, spec: Choice, *, strict: bool = False) -> Model | None:
+        """None for a tier or a bare name, which means something only at a provider."""
         if isinstance(spec, Model):
             return spec
-        if not spec or spec.lower() in ("inherit", "default"):
+        key = spec if isinstance(spec, str) else ""
+        if key in self._built:
+            return self._built[key]
+        spec = self._aliases.get(key, spec)
+        if isinstance(spec, Model):
+            model = spec
+        elif isinstance(spec, Mapping):
+            options = dict(spec)
+            model = build(str(options.pop("model", key)), **options)
+        elif not isinstance(spec, str) or ("," in spec and names_provider(spec)):
+            listed = map(str.strip, spec.split(",")) if isinstance(spec, str) else spec
+            model = Fallback(*(self._explicit(one) or build(str(one)) for one in listed))
+        elif names_provider(spec) or (strict and re.fullmatch(r"[a-z-]+:\S*", spec)):
+            try:
+                model = build(spec)
+            except ConfigError:
+                if strict or not _SLASHED.fullmatch(spec):
+                    raise
+                return None  # Another product's file names a provider that has no key here.
+        else:
+            return None
+        return self._built.setdefault(key, model) if key else model
+
+    def _at_provider(self, spec: str, caller: Model, main: Model) -> Model:
+        spec = str(self._aliases.get(spec, spec))
+        if spec.lower() in ("inherit", "default"):
             return caller
-        if names_provider(spec):
-            return self._build(spec)
-        if main.at_vendor and (name := TIERS.get(main.provider, {}).get(spec.lower())):
-            return self._build(f"{main.provider}:{name}")
+        if main.at_vendor and (name := current_name(main.provider, spec)):
+            return self._explicit(f"{main.provider}:{name}") or caller
         _say_once(
             f"The model {spec!r} is not a current one at {main.provider}, so {caller.name} is "
             "used in its place. To choose, add it under [models]."
         )
         return caller
-
-    def _unalias(self, spec: str | Model | None) -> str | Model | None:
-        return self._aliases.get(spec, spec) if isinstance(spec, str) else spec
-
-    def _build(self, spec: str) -> Model:
-        return self._built.get(spec) or self._built.setdefault(spec, build(spec))
-
-
-def is_known_model(spec: str) -> bool:
-    """Whether the name means a model at any provider."""
-    return names_provider(spec) or spec.lower() in ("inherit", "default", "haiku", "sonnet", "opus")

@@ -2,20 +2,22 @@
 
 import asyncio
 import io
+import os
 import random
+import re
 import time
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from retinue.errors import ConfigError, ModelError
-from retinue.messages import Json, Reply
+from retinue.errors import ConfigError, ContextOverflow, ModelError
+from retinue.messages import Json, Message, Reply
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.connections import client, proxy_for
 from retinue.models.sse import EventSplitter
@@ -26,46 +28,100 @@ FIRST_DELAY, LONGEST_DELAY, LONGEST_RETRY_AFTER = 0.5, 8.0, 120.0
 RETRIES_UNREACHABLE = 2
 """A server that cannot be reached at all is more often off than busy."""
 OUT_OF_CREDIT = ("insufficient_quota", "enforced_spend_limit_reached")
+SEQUELS = 10
+_OVERFLOW = re.compile(
+    r"(?i)context[ _](length|window|size)|prompt is too long|too many (input )?tokens"
+    r"|exceeds the maximum number of tokens|HTTP 413"
+)
+
+_calm: dict[str, float] = {}
+"""For each server that answered 429: the time before which no request goes to it."""
 
 encode = msgspec.json.Encoder().encode
 
 
-class Reader(Protocol):
+class Reader(ABC):
     """Builds one reply from a response."""
 
+    def __init__(self, model: str, sink: Sink) -> None:
+        self._model, self._sink = model, sink
+
+    @abstractmethod
     def event(self, data: bytes) -> None:
         """Take one event of a stream, or the whole body of a server that did not stream."""
 
+    @abstractmethod
     def reply(self) -> Reply: ...
+
+    def sequel(self, body: bytes) -> bytes | None:
+        """The request that goes on with a reply which the provider has paused."""
+        return None
+
+
+class Vendor(NamedTuple):
+    provider: str
+    url: str
+    url_variable: str
+    key_variables: tuple[str, ...]
 
 
 class HttpModel(Model):
-    """A model behind a streaming HTTP API."""
+    """A model behind a streaming HTTP API.
+
+    Args:
+        model: Its name at the server.
+        base_url: The default is the provider's variable, else its own server. The provider's key
+            variable is not read for a URL given here.
+        timeout: The longest silence from the server, in seconds.
+        window: Its context window, in tokens.
+        settings: More fields for every request, as the provider's API spells them.
+    """
+
+    vendor: Vendor
 
     def __init__(
         self,
-        name: str,
-        url: str,
-        headers: Mapping[str, str],
+        model: str,
         *,
-        key: str,
-        key_variable: str,
-        timeout: float,
-        retries: int,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 300,
+        retries: int = 7,
+        window: int | None = None,
+        settings: Json | None = None,
     ) -> None:
-        self.name, self._retries = name, retries
-        self._key, self._key_variable = key, key_variable
+        vendor = self.vendor
+        self.name, self.model, self.window = f"{vendor.provider}:{model}", model, window
+        self.settings, self._retries = settings or {}, retries
+        found = [name for name in vendor.key_variables if os.environ.get(name)]
+        self._key_variable = (found or vendor.key_variables)[0]
+        if api_key is None and base_url in (None, vendor.url):
+            api_key = os.environ.get(self._key_variable)
+        self._key = (api_key or "").strip()
+        self.base_url = (base_url or self.default_url()).strip().rstrip("/")
+        if self.base_url == vendor.url and not self._key:
+            raise ConfigError(f"{self.name} needs a key. Set {self._key_variable}.")
         try:
-            self._url = URL(url)
+            self._url = URL(self.base_url + self.path())
         except ValueError:
             self._url = URL()
         if self._url.scheme not in ("http", "https") or not self._url.host:
-            raise ConfigError(f"The base URL for {name} must start with http:// or https://.")
-        if not (key.isascii() and key.isprintable()):
-            raise ConfigError(f"{key_variable} holds a character that no key has. Paste it again.")
-        self._headers = {"Content-Type": "application/json", **headers}
-        self._proxy = proxy_for(self._url)
+            raise ConfigError(f"The base URL for {self.name} must start with http:// or https://.")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise ConfigError(f"{self._key_variable} holds a character that no key has.")
+        self._headers = {"Content-Type": "application/json", **self.headers(), **(headers or {})}
+        self._proxy, self._origin = proxy_for(self._url), str(self._url.origin())
         self._timeout = aiohttp.ClientTimeout(sock_connect=min(timeout, 15), sock_read=timeout)
+
+    def default_url(self) -> str:
+        return os.environ.get(self.vendor.url_variable) or self.vendor.url
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._key}"} if self._key else {}
+
+    @abstractmethod
+    def path(self) -> str: ...
 
     @abstractmethod
     def body(self, request: ModelRequest) -> bytes: ...
@@ -73,11 +129,47 @@ class HttpModel(Model):
     @abstractmethod
     def reader(self, sink: Sink) -> Reader: ...
 
-    def encoded(self, items: Iterable[T], to_wire: Callable[[T], Json]) -> list[bytes]:
-        """Messages or tools as JSON. Each is encoded once, and so never changes on the wire."""
+    def head(self, fields: Json) -> bytes:
+        """The start of a body: these fields under the user's settings, with no closing brace."""
+        return encode(_merged(fields, self.settings) if self.settings else fields)[:-1]
+
+    async def look_up(self, url: str, body: Json | None = None) -> Any:
+        """What the server says of itself; None if it does not say."""
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with (await client()).request(
+                "POST" if body else "GET",
+                url,
+                json=body,
+                headers=self._headers,
+                proxy=self._proxy,
+                timeout=self._timeout if body else aiohttp.ClientTimeout(total=5),
+                allow_redirects=False,
+                raise_for_status=True,
+            ) as response:
+                return await response.json(content_type=None)
+        return None
+
+    def grouped(
+        self,
+        messages: Sequence[Message],
+        to_parts: Callable[[Message], list[Json]],
+        *openings: bytes,
+    ) -> bytes:
+        """For APIs whose roles alternate. The openings start a user's and a model's entry."""
+        pieces, role = [], None
+        for message, parts in zip(messages, self.encoded(messages, to_parts), strict=True):
+            own = type(message) is Reply
+            pieces.append(b"," if own is role else b"]}," * (role is not None) + openings[own])
+            pieces.append(parts)
+            role = own
+        pieces.append(b"]}")
+        return b"".join(pieces)
+
+    def encoded(self, items: Iterable[T], to_wire: Callable[[T], list[Json]]) -> list[bytes]:
+        """Messages or tools as runs of JSON values. Each is encoded once, so it never changes."""
         name = self.name
         return [
-            item.__dict__.get(name) or item.__dict__.setdefault(name, encode(to_wire(item)))
+            item.__dict__.get(name) or item.__dict__.setdefault(name, encode(to_wire(item))[1:-1])
             for item in items
         ]
 
@@ -86,7 +178,15 @@ class HttpModel(Model):
         while True:
             retries = self._retries
             try:
-                return await self._attempt(body, self.reader(sink))
+                while _calm and (wait := _calm.get(self._origin, 0) - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                reader = self.reader(sink)
+                await self._attempt(body, reader)
+                for _ in range(SEQUELS):
+                    if (sequel := reader.sequel(body)) is None:
+                        break
+                    await self._attempt(sequel, reader)
+                return reader.reply()
             except ModelError as error:
                 failure = error
             except aiohttp.ClientConnectorError as error:
@@ -102,22 +202,24 @@ class HttpModel(Model):
                 failure = ModelError(f"{error.status} {error.message}", retryable=True)
             except aiohttp.ClientError as error:
                 failure = ModelError(f"the connection broke ({error})", retryable=True)
-            except msgspec.DecodeError as error:
-                failure = ModelError(f"its response is not in this API's format ({error})")
+            except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
+                failure = ModelError(f"its response is not in this API's format ({error!r})")
             reason = f"{self.name} at {self._url.host_port_subcomponent} failed: {failure}"
             if len(self._key) > 8:  # Servers quote a key that they refuse.
                 reason = reason.replace(self._key, "[key]")
             hopeless = not failure.retryable or failure.retry_after > LONGEST_RETRY_AFTER
             if hopeless or attempt >= retries:
                 tries = f" (tried {attempt + 1} times)" if attempt else ""
-                raise ModelError(reason + tries, retryable=failure.retryable)
+                raise type(failure)(reason + tries, retryable=failure.retryable)
             backoff = min(FIRST_DELAY * 2**attempt, LONGEST_DELAY) * random.uniform(0.75, 1)
             delay = failure.retry_after or backoff
+            if failure.status == 429:
+                _calm[self._origin] = max(_calm.get(self._origin, 0), time.monotonic() + delay)
             sink.retrying(reason, delay)
             await asyncio.sleep(delay)
             attempt += 1
 
-    async def _attempt(self, body: bytes, reader: Reader) -> Reply:
+    async def _attempt(self, body: bytes, reader: Reader) -> None:
         session = await client()
         async with session.post(
             self._url,
@@ -130,8 +232,7 @@ class HttpModel(Model):
             if response.status != 200:
                 raise self._refusal(response.status, response.headers, await _start_of(response))
             if "json" in response.headers.get("Content-Type", ""):
-                reader.event(await response.read())
-                return reader.reply()
+                return reader.event(await response.read())
             splitter, take = EventSplitter(), reader.event
             while block := await response.content.readany():
                 for data in splitter.feed(block):
@@ -139,7 +240,6 @@ class HttpModel(Model):
             with suppress(msgspec.DecodeError):  # Cut off; the reader will miss its ending.
                 for data in splitter.finish():
                     take(data)
-            return reader.reply()
 
     def _refusal(self, status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
         text = body.decode(errors="replace")
@@ -154,11 +254,25 @@ class HttpModel(Model):
             headers.get("x-should-retry", ""),
             is_transient(status) and not any(code.encode() in body for code in OUT_OF_CREDIT),
         )
-        return ModelError(
-            f"HTTP {status}: {text[:1000].strip().rstrip('.')}.{mend}",
-            retryable=retryable,
-            retry_after=_retry_after(headers),
-        )
+        error = failure_of(f"HTTP {status}: {text[:1000].strip().rstrip('.')}.{mend}", retryable)
+        error.status, error.retry_after = status, _retry_after(headers, body)
+        return error
+
+
+def failure_of(message: str, retryable: bool) -> ModelError:
+    """Providers tell a full context window from other bad requests only in words."""
+    if _OVERFLOW.search(message) and not re.search("(?i)HTTP 429|rate.?limit|per min", message):
+        return ContextOverflow(message)
+    return ModelError(message, retryable=retryable)
+
+
+def _merged(base: Json, over: Json) -> Json:
+    return base | {
+        key: _merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in over.items()
+    }
 
 
 def is_transient(status: int) -> bool:
@@ -189,11 +303,12 @@ async def _start_of(response: aiohttp.ClientResponse) -> bytes:
     return body
 
 
-def _retry_after(headers: Mapping[str, str]) -> float:
+def _retry_after(headers: Mapping[str, str], body: bytes) -> float:
     with suppress(KeyError, ValueError):
         return max(0, float(headers["retry-after-ms"]) / 1000)
     with suppress(KeyError, ValueError):
         return max(0, float(headers["retry-after"]))
     with suppress(KeyError, ValueError):
         return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return 0
+    in_body = re.search(rb'"retryDelay":\s*"(\d+)', body)  # Gemini's way.
+    return float(in_body[1]) if in_body else 0

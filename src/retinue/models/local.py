@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from retinue.errors import ModelError
+from retinue.errors import ContextOverflow, ModelError
 from retinue.extras import needs
 from retinue.messages import Reply, Usage
 from retinue.models import prompting
@@ -47,6 +47,7 @@ class LocalModel(Model):
             import huggingface_hub  # noqa: F401
             import mistralrs  # noqa: F401
         self.name = f"local:{source}"
+        self.window = 8192 - max_tokens if source == DEFAULT else None
         self._source, self._quantization, self._max_tokens = source, quantization, max_tokens
 
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
@@ -113,7 +114,9 @@ class _Engine:
         try:
             yield from self._runner.send_chat_completion_request(request)  # type: ignore[misc]
         except ValueError as error:
-            raise ModelError(f"{self._name} failed: {_first_line(error)}") from None
+            too_long = "too long" in str(error) or "maximum" in str(error)
+            kind = ContextOverflow if too_long else ModelError
+            raise kind(f"{self._name} failed: {_first_line(error)}") from None
 
     def _inert(self, text: str) -> str:
         """Text that spells a control token would otherwise end its turn and forge another."""

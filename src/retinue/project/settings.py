@@ -43,7 +43,7 @@ class Settings(Struct):
     agents: list[str] = []
     plugins: list[str] = []
     semantic_search: bool = False
-    models: dict[str, str] = {}
+    models: dict[str, str | list[str] | dict[str, Any]] = {}
     limits: dict[str, Any] = {}
     permissions: Rules = field(default_factory=Rules)
     sandbox: Confinement = field(default_factory=Confinement)

@@ -12,7 +12,8 @@ from typing_extensions import TypeVar
 from retinue.errors import ConfigError, ToolError
 from retinue.events import MessageAdded, Outcome, PrefixSet
 from retinue.messages import Json, Reply, as_text, well_formed
-from retinue.models import Model, ModelRequest
+from retinue.models import ModelRequest
+from retinue.models.choice import Choice
 from retinue.runtime import output as typed
 from retinue.runtime.calls import enter
 from retinue.runtime.context import Context, gather_all
@@ -37,7 +38,8 @@ class Agent(Tool, Generic[Output]):
     Args:
         instructions: Its system prompt, or a function of the context that gives it.
         description: Tells a caller when to use it.
-        model: `provider:name`, an alias or a `Model`. The default is its caller's.
+        model: `provider:name`, an alias, a `Model`, or a list to fall back on. The
+            default is its caller's.
         inputs: Named, typed parameters for its caller to give, in place of one `context` string.
         output: The type of its result.
         output_key: Its result is saved in the session's state under this key.
@@ -58,7 +60,7 @@ class Agent(Tool, Generic[Output]):
         instructions: Instructions = "",
         *,
         description: str = "",
-        model: str | Model | None = None,
+        model: Choice | None = None,
         tools: Iterable[ToolLike] = (),
         inputs: Fields | None = None,
         output: type[Output] | Json | None = None,

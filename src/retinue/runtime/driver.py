@@ -44,7 +44,8 @@ class Driver:
             if isinstance(post, Answer):
                 self._check_agent()
             turn = run.history.turn
-            if retry and turn and turn.outcome and turn.turn.resumable:
+            interrupted = run.history.open_turn and not lease.grant.was_paused
+            if turn and (interrupted or (retry and turn.outcome and turn.turn.resumable)):
                 run.record(TurnReopened(path=turn.path))
             self._take_mail()
             if isinstance(post, Send) and (left := run.history.open_turn):

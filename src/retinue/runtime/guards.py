@@ -32,7 +32,7 @@ class Repeats(Hook):
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         steps = ctx.thread.steps
-        if steps and _all_refused(steps[-1]):
+        if steps and not request.aside and _all_refused(steps[-1]):
             if len(steps) >= REFUSALS and all(map(_all_refused, steps[-REFUSALS:])):
                 raise LimitReached(f"{ctx.agent.name} kept repeating a call and gave no answer.")
             request = replace(request, answer_only=True)
@@ -44,16 +44,20 @@ class MaxTurns(Hook):
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         outcome, most = await proceed(ctx, prompt), ctx.agent.max_turns
-        if most and len(ctx.thread.steps) >= most and outcome.status == "done":
+        if most and _steps(ctx) >= most and outcome.status == "done":
             return replace(outcome, status="limited", note=_used_up(ctx))
         return outcome
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         most = ctx.agent.max_turns
-        if not most or len(ctx.thread.steps) < most:
+        if not most or request.aside or _steps(ctx) < most:
             return await proceed(ctx, request)
         reply = await proceed(ctx, replace(request, answer_only=True))
         return replace(reply, calls=(), opaque=None) if reply.calls else reply
+
+
+def _steps(ctx: Context) -> int:
+    return len(ctx.thread.steps) + ctx.thread.forgotten_steps
 
 
 def _used_up(ctx: Context) -> str:

@@ -13,11 +13,13 @@ from retinue.runtime.names import legal_name
 from retinue.runtime.records import Asking, CallRecord, Thread, Turn
 
 E = TypeVar("E", bound=Event)
+_AFTER_REST = {events.TurnStarted, events.TurnReopened, events.Answered}
 
 
 class History:
     def __init__(self) -> None:
         self.length = 0
+        self.time = 0.0
         self.calls: dict[str, CallRecord] = {}
         self.main = Thread()
         self.turns: dict[str, CallRecord] = {}
@@ -41,7 +43,9 @@ class History:
         self.reads: dict[tuple[str, str], events.StateRead] = {}
 
     def apply(self, event: Event) -> None:
-        self.length = event.seq
+        if self.turn and type(event) not in _AFTER_REST:
+            self.turn.turn.seconds += event.time - self.time
+        self.length, self.time = event.seq, event.time
         _FOLDS[type(event)](self, event)
 
     def extend(self, stored: Iterable[Event]) -> None:
@@ -104,6 +108,7 @@ def _message_added(history: History, event: events.MessageAdded) -> None:
     thread.messages.append(UserMessage(event.text, record.turn.message.media if from_user else ()))
     if event.source == "task":
         record.brief, thread.steps, thread.corrections = event.text, [], 0
+        thread.forgotten_steps = 0
     elif event.source == "correction":
         thread.corrections += 1
     if event.mark:
@@ -134,7 +139,7 @@ def _unsigned(messages: list[Message], agent: str = "") -> list[Message]:
 def _transferred(history: History, event: events.Transferred) -> None:
     record, thread = history.calls[event.path], history.thread_of(event.path)
     record.transfers += ((event.source, event.target),)
-    thread.steps = []
+    thread.steps, thread.forgotten_steps = [], 0
     thread.messages.append(
         UserMessage(f"[{event.source} has handed the conversation to {event.target}.]")
     )
@@ -145,6 +150,12 @@ def _compacted(history: History, event: events.Compacted) -> None:
     thread = history.thread_of(event.path)
     thread.messages = [UserMessage(event.summary), *_unsigned(thread.messages[event.cut :])]
     thread.measured = len(thread.messages)
+    claimed = set(history.calls[event.path].turn.claims.values())
+    old, thread.steps = thread.steps[:-6], thread.steps[-6:]
+    thread.forgotten_steps += len(old)
+    for record in (record for step in old for record in step):  # So that memory stays flat.
+        if record.outcome and not (record.outcome.shown or record.made or record.path in claimed):
+            del history.calls[record.path]
 
 
 @_fold
@@ -154,8 +165,9 @@ def _spent(history: History, event: events.Spent) -> None:
 
 def _spend(turn: Turn, agent: str, model: str, usage: Usage) -> None:
     turn.requests += usage.requests
-    used = turn.usage.get((agent, model))
-    turn.usage[agent, model] = used + usage if used else usage
+    turn.spent.append((agent, model, usage))
+    used = turn.usage.get(agent)
+    turn.usage[agent] = used + usage if used else usage
 
 
 @_fold

@@ -1,6 +1,7 @@
 """What one user turn may use, over the whole tree and across resumes."""
 
 from dataclasses import dataclass, fields
+from math import inf
 
 from retinue.errors import ConfigError
 
@@ -9,6 +10,11 @@ from retinue.errors import ConfigError
 class Limits:
     requests: int = 500
     """Model requests."""
+    tokens: float = inf
+    """Input and output together."""
+    dollars: float = inf
+    seconds: float = inf
+    """Of running, which leaves out pauses."""
     depth: int = 4
     """Levels of sub-agents below the main agent."""
     agents: int = 100

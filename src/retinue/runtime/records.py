@@ -14,6 +14,8 @@ class Thread:
     messages: list[Message] = field(default_factory=list)
     steps: "list[list[CallRecord]]" = field(default_factory=list)
     """The calls of each reply since the last task or transfer."""
+    forgotten_steps: int = 0
+    """Those that compaction took out of `steps`."""
     unanswered: int = 0
     corrections: int = 0
     speaker: str = ""
@@ -45,8 +47,13 @@ class Turn:
     requests: int = 0
     seconds: float = 0
     """Spent running, which leaves pauses out."""
-    usage: dict[tuple[str, str], Usage] = field(default_factory=dict)
-    """By agent and model."""
+    usage: dict[str, Usage] = field(default_factory=dict)
+    """By agent."""
+    spent: list[tuple[str, str, Usage]] = field(default_factory=list)
+    """Each request's agent, model and usage."""
+    priced: int = 0
+    dollars: float = 0
+    """Of the first `priced` requests. Prices are looked up only under a limit."""
     claims: dict[str, str] = field(default_factory=dict)
     grants: tuple[str, ...] = ()
     denied: "list[CallRecord]" = field(default_factory=list)

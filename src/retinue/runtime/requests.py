@@ -26,12 +26,12 @@ async def ask_model(ctx: Context, request: ModelRequest) -> None:
 
 async def ask_aside(ctx: Context, request: ModelRequest) -> Reply:
     """A request that is not part of the conversation. It counts against the limits all the same."""
-    reply = await send(ctx, request, shown=False)
+    reply = await ctx.hooks.model(ctx, replace(request, aside=True))
     ctx.run.record(Spent(ctx.agent.name, reply.model, reply.usage, path=ctx.path))
     return reply
 
 
-async def send(ctx: Context, request: ModelRequest, shown: bool = True) -> Reply:
+async def send(ctx: Context, request: ModelRequest) -> Reply:
     """The innermost model hook."""
     run, turn, limit = ctx.run, ctx.record.turn, ctx.run.setup.limits.requests
     async with run.request_slots:
@@ -40,7 +40,7 @@ async def send(ctx: Context, request: ModelRequest, shown: bool = True) -> Reply
             raise LimitReached(f"The turn has used its {limit} model requests (limit: requests).")
         run.requests_in_flight += 1
         try:
-            return await ctx.model.reply(request, _Deltas(ctx, shown))
+            return await ctx.model.reply(request, _Deltas(ctx, not request.aside))
         finally:
             run.requests_in_flight -= 1
 

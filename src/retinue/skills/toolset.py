@@ -183,7 +183,8 @@ class Skills(Toolset):
             more = "\n(and more)" if len(resources) > MAX_LISTED else ""
             listed = "\n".join(map(escape, resources[:MAX_LISTED]))
             body += f"\n\nIts files, for read_skill_resource:\n{listed}{more}"
-        return Outcome(skill.wrap(body))
+        ctx.note(f"kept:{skill.name}", text := skill.wrap(body))  # For compaction to keep.
+        return Outcome(text)
 
     async def render(self, ctx: Context, skill: Skill, arguments: str) -> str:
         return await render(ctx, skill.instructions, skill.definition, arguments)

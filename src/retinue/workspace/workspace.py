@@ -150,7 +150,9 @@ class _Companion(Toolset, Hook):
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         own = ctx.agent.toolbox.all.values()
-        if not any(isinstance(t, WorkspaceTool) and t.companion is self for t in own):
+        if request.aside or not any(
+            isinstance(t, WorkspaceTool) and t.companion is self for t in own
+        ):
             return await proceed(ctx, request)
         if "surroundings" not in ctx.thread.marks:  # Stored, so that the prefix stays the same.
             ctx.note("surroundings", await self._surroundings(ctx))

@@ -1,0 +1,41 @@
+"""Limits in tokens, dollars and time. They are checked before each model request."""
+
+import asyncio
+import time
+from math import inf
+
+from retinue.errors import LimitReached
+from retinue.messages import Reply
+from retinue.models import ModelRequest
+from retinue.models.prices import price_of
+from retinue.runtime.context import Context
+from retinue.runtime.hooks import Hook, NextRequest
+
+
+class Budget(Hook):
+    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+        limits, turn = ctx.run.setup.limits, ctx.record.turn
+        if limits.tokens < inf:
+            used = sum(one.input_tokens + one.output_tokens for one in turn.usage.values())
+            if used >= limits.tokens:
+                raise LimitReached(f"The turn has used {used} tokens (limit: tokens).")
+        if limits.dollars < inf:
+            for _, model, usage in turn.spent[turn.priced :]:
+                if (price := price_of(model, usage)) is None:
+                    raise LimitReached(
+                        f"The price of {model} is unknown, so use another limit (limit: dollars)."
+                    )
+                turn.dollars, turn.priced = turn.dollars + price, turn.priced + 1
+            if turn.dollars >= limits.dollars:
+                raise LimitReached(f"The turn has cost ${turn.dollars:.4f} (limit: dollars).")
+        if limits.seconds == inf:
+            return await proceed(ctx, request)
+        left = limits.seconds - turn.seconds - (time.time() - ctx.run.history.time)
+        try:
+            async with asyncio.timeout(left) as timer:
+                if left > 0:
+                    return await proceed(ctx, request)
+        except TimeoutError:
+            if not timer.expired():
+                raise
+        raise LimitReached(f"The turn has run for {limits.seconds:g} s (limit: seconds).")

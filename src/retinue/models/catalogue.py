@@ -1,0 +1,61 @@
+"""The providers, and the models that each has now. The names are from the vendors' SDKs."""
+
+import re
+from typing import NamedTuple
+
+
+class Provider(NamedTuple):
+    where: str
+    """The module and class that speak to it."""
+    keys: tuple[str, ...] = ()
+    tiers: dict[str, str] = {}
+    current: str = "(?!)"
+    """A pattern for the names that are not retired."""
+
+
+_OPENAI_TIERS = {"haiku": "gpt-6-luna", "sonnet": "gpt-6.2-sol", "opus": "gpt-6.3-astra"}
+_OPENAI_CURRENT = r"gpt-(5\.[2456]|[6-9](\.\d)?)(-(astra|sol|terra|luna|mini|pro))?"
+PROVIDERS = {
+    "anthropic": Provider(
+        "anthropic.AnthropicModel",
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        {
+            "haiku": "claude-haiku-5-5",
+            "sonnet": "claude-sonnet-5-6",
+            "opus": "claude-opus-5-6",
+            "fable": "claude-fable-5-2",
+        },
+        r"claude-([a-z]+-[5-9](-\d)?|opus-4-[5-8]|sonnet-4-6|haiku-4-5)(-\d{8})?",
+    ),
+    "openai": Provider(
+        "responses.ResponsesModel", ("OPENAI_API_KEY",), _OPENAI_TIERS, _OPENAI_CURRENT
+    ),
+    "gemini": Provider(
+        "gemini.GeminiModel",
+        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        {"haiku": "gemini-3.8-flash", "sonnet": "gemini-4-hydrogen", "opus": "gemini-4-argon"},
+        r"gemini-(3\.[5-9]|[4-9](\.\d)?)-[a-z-]+",
+    ),
+    "openrouter": Provider(
+        "chat.OpenRouterModel",
+        ("OPENROUTER_API_KEY",),
+        {
+            tier: f"anthropic/claude-{tier}-{version}"
+            for tier, version in (("haiku", "5.5"), ("sonnet", "5.6"), ("opus", "5.6"))
+        },
+    ),
+    "openai-chat": Provider("chat.ChatModel", (), _OPENAI_TIERS, _OPENAI_CURRENT),
+    "ollama": Provider("ollama.OllamaModel"),
+    "local": Provider("local.LocalModel"),
+    "pydantic-ai": Provider("bridge.Bridge"),
+}
+
+
+def current_name(provider: str, wanted: str) -> str | None:
+    """The provider's model of that tier or name, even as shown in a menu: `Claude Opus 4.7`."""
+    if provider not in PROVIDERS:
+        return None
+    name = re.sub(r"\s*[(\[].*", "", wanted).strip().lower().replace(" ", "-")
+    name = name.replace(".", "-") if provider == "anthropic" else name
+    known = PROVIDERS[provider]
+    return known.tiers.get(name) or (name if re.fullmatch(known.current, name) else None)

@@ -1,0 +1,27 @@
+"""A list of models, of which each stands in when the one before has failed."""
+
+from retinue.errors import ContextOverflow, ModelError
+from retinue.messages import Reply
+from retinue.models.base import Model, ModelRequest, Sink
+
+
+class Fallback(Model):
+    def __init__(self, first: Model, *others: Model) -> None:
+        self.models = (first, *others)
+        self.name, self.at_vendor, self.window = first.name, first.at_vendor, first.window
+        self.searches = all(model.searches for model in self.models)
+
+    async def find_window(self) -> int | None:
+        return await self.models[0].find_window()
+
+    async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
+        failures = []
+        for model in self.models:
+            try:
+                return await model.reply(request, sink)
+            except ContextOverflow:
+                raise
+            except ModelError as error:
+                failures.append(str(error))
+                sink.retrying(str(error), 0)
+        raise ModelError(" Then ".join(failures))
