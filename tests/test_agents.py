@@ -1,10 +1,10 @@
 import asyncio
 import logging
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 from support.agents import Latch, echo, payer, results, scripted
 
 import retinue
@@ -80,7 +80,7 @@ class Size:
         (Quote, '{"price": 2}', Quote(price=2)),
         (Quote, 'Here:\n```json\n{"price": 2}\n```', Quote(price=2)),
         (Size, 'It is {"width": "3"}.', Size(3)),
-        (list[int], "[1, 2]", [1, 2]),
+        (list[int], "Here: [1, 2]", [1, 2]),
         (int, "0", 0),
         (Literal["yes", "no"], "no", "no"),
         ({"tags": "string[]"}, '{"tags": ["a"]}', {"tags": ["a"]}),
@@ -264,3 +264,20 @@ async def test_bad_use_is_refused_before_anything_is_stored():
     with pytest.raises(ConfigError, match="is not a model"):
         await Session(Agent("main", model="opnai:x")).send("hi")
     assert await session.store.sessions() == []
+
+
+async def test_a_typed_result_is_validated_once_and_loses_nothing():
+    class Odd(BaseModel):
+        cents: Annotated[int, AfterValidator(lambda value: value * 100)]
+        key: SecretStr
+        name: str = Field(serialization_alias="Name")
+
+    text = '{"cents": 2, "key": "k", "name": "n"}'
+    found = (await Session(scripted("main", text, output=Odd)).send("go")).output
+    assert (found.cents, found.key.get_secret_value(), found.name) == (200, "k", "n")
+
+
+async def test_cancel_ends_a_turn_that_could_have_been_resumed():
+    session = Session(scripted("main", ModelError("down")))
+    await session.send("go")
+    assert (await session.cancel()).status == (await session.resume()).status == "cancelled"

@@ -2,6 +2,7 @@ import asyncio
 import sqlite3
 
 import pytest
+from pydantic import SecretStr
 from support.agents import Latch, echo, payer, results, scripted
 
 from retinue import Call, Hook, Session, tool
@@ -144,12 +145,11 @@ async def test_approval_may_be_a_predicate_on_the_validated_arguments(predicate)
     assert (log, [request.arguments for request in result.pending]) == ([1], [{"price": "200"}])
 
 
-async def test_a_predicate_that_fails_runs_nothing():
+@pytest.mark.parametrize("predicate", [lambda price: 1 / 0, lambda cost: cost == 1])
+async def test_a_predicate_that_fails_or_is_misnamed_runs_nothing(predicate):
     log = []
-    agent = scripted(
-        "main", call("pay", price=1), echo, tools=[payer(log, approval=lambda price: 1 / 0)]
-    )
-    assert "ZeroDivisionError" in (await Session(agent).send("go")).output
+    agent = scripted("main", call("pay", price=1), echo, tools=[payer(log, approval=predicate)])
+    assert "Error" in (await Session(agent).send("go")).output
     assert log == []
 
 
@@ -242,3 +242,44 @@ async def test_a_model_that_ignores_the_refusal_is_stopped(name):
     )
     result = await Session(agent).send("go")
     assert (result.status, result.usage.requests) == ("limited", 6)
+
+
+async def test_an_edit_cannot_repeat_a_call_that_runs_once():
+    steps = [call("pay", price=20), call("pay", price=25)]
+    session = Session(scripted("main", *steps, tools=[payer(log := [], once=True)]))
+    await session.send("go")
+    await session.approve()
+    with pytest.raises(InvalidAnswer, match="already has a call"):
+        await session.approve(arguments={"price": 20})
+    assert log == [20]
+
+
+async def test_once_tells_apart_values_that_print_alike():
+    seen = []
+
+    @tool(once=True)
+    def rotate(key: SecretStr) -> None:
+        seen.append(key.get_secret_value())
+
+    await Session(
+        scripted("main", *(call("rotate", key=k) for k in "aba"), "end", tools=[rotate])
+    ).send("go")
+    assert seen == ["a", "b"]
+
+
+async def test_one_can_leave_a_stream_at_a_request_and_approve():
+    session = Session(nested(log := []))
+    async for event in session.stream("go"):
+        if isinstance(event, Asked):
+            break
+    assert ((await session.approve()).status, log) == ("done", [5])
+
+
+async def test_approve_returns_its_own_turn_though_another_was_queued():
+    latch = Latch(approval=True)
+    session = Session(scripted("main", call("hold"), "one", "two", tools=[latch.tool]))
+    await session.send("a")
+    approving = asyncio.create_task(session.approve())
+    await latch.reached.wait()
+    asyncio.get_running_loop().call_later(0.1, latch.opened.set)
+    assert [(await session.send("b")).output, (await approving).output] == ["two", "one"]

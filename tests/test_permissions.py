@@ -100,7 +100,7 @@ def test_host_rules(pattern, host, expected):
         ("//etc/**", "/etc/a/b", True, True),
         ("~/notes/*.md", "HOME/notes/a.md", True, True),
         ("/docs/**", "/source/docs/a", True, True),
-        ("/docs/**", "/w/docs/a", False, False),
+        ("/docs/**", "/w/docs/a", False, True),
         ("/etc/passwd", "/etc/passwd", False, True),
         ("./a.txt", "/w/a.txt", True, True),
         ("./a.txt", "/w/x/a.txt", False, False),

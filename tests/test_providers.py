@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 
 import pytest
@@ -60,7 +61,7 @@ def test_the_check_against_sdk_types_can_fail(api):
 @every_api
 async def test_f26_the_examples_pass_with_a_pause_and_a_restart(tmp_path, server, model):
     def reopened(folder):
-        hooks = [Permissions(ask="Glob searcher")]
+        hooks = [Permissions(ask="Task(test-reviewer) searcher")]
         return Project(folder, trust=True).session(id=folder.name, model=model, hooks=hooks)
 
     async def run(name, scripts, *prompts):
@@ -353,9 +354,9 @@ async def test_the_bridge_carries_calls_and_signed_reasoning_across_a_restart(se
 def recorded_facts(response):
     """The events of a recorded response, parsed without any of our adapters."""
     lines = [
-        line[5:] for line in response.get("text", "").splitlines() if line.startswith("data: {")
+        line[5:] for line in response.get("text", "").splitlines() if re.match("data: ?{", line)
     ]
-    return list(map(json.loads, lines)) or [response["json"]]
+    return list(map(json.loads, lines)) or [response.get("json") or json.loads(response["text"])]
 
 
 def values(data, *keys):

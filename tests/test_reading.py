@@ -105,9 +105,15 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x]\n" + "".join(
         (f"---\n{BOMB}---\n", 6, "expands"),
         ("---\na: &a [*a]\n---\n", 2, "nests"),
         ("---\na: " + "[" * 900 + "]" * 900 + "\n---\n", 2, "nests"),
+        ("", 1, "empty"),
+        ("+++\ntools = []\n+++", 1, "TOML"),
+        ("---\nexcludeTools: [Bash]\n---\n", 2, "Write `disallowedTools`"),
+        ("---\npermissions: {bash: deny}\n---\n", 2, "Write `permission`"),
+        ("---\ndescription: a\n**tools**: Read\n---\n", 3, "looks like a tool list"),
+        ("---\ndescription: a\ntools = Read\n---\n", 3, "looks like a tool list"),
         ("x" * 2**21, 1, "over 1 MB"),
     ],
-    ids=range(14),
+    ids=range(20),
 )
 def test_an_unreadable_file_gets_an_error_and_no_tools(read, text, line, told):
     found = read(text)

@@ -321,3 +321,12 @@ def test_past_the_budget_agents_are_searched():
     main = Agent("main", tools=[tasks])
     assert len(main.toolbox.by_name["Task"].description) < 6000
     assert "agent-1499" in main.toolbox.by_name["search_agents"]("topic1499")
+
+
+async def test_a_long_background_result_can_be_read_on():
+    def read_on(request):
+        return call("read_output", call=re.search('call="(.*?)"', last(request))[1], offset=50_000)
+
+    worker = scripted("worker", "x" * 50_000 + "TAIL", delay=0.02)
+    main = scripted("main", later(), "started", read_on, echo, tools=[Tasks([worker])])
+    assert (await Session(main).send("go")).output == "TAIL"

@@ -1,9 +1,9 @@
 import pytest
-from support.agents import payer, results, scripted
+from support.agents import echo, payer, results, scripted
 from support.folders import cli, example
 from support.teams import CONTENT, transfer
 
-from retinue import Agent, Call, Callbacks, Session, tool
+from retinue import Agent, Call, Callbacks, Permissions, Session, Tasks, tool
 from retinue.callbacks import hand_to, refuse
 from retinue.errors import ModelError
 from retinue.messages import Reply, ToolMessage
@@ -116,3 +116,29 @@ async def test_a_turn_hook_names_the_next_speaker_and_instructions_read_the_stat
     )
     root = scripted("root", "a draft", transfers=[editor], output_key="draft", hooks=[route])
     assert (await Session(root).send("go")).output == "Edit: a draft"
+
+
+async def test_restrictions_and_gates_hold_along_a_line_of_transfers():
+    last = scripted(
+        "last", call("pay", price=1), echo, tools=[payer(log := [], approval=False)], strict=False
+    )
+    middle = scripted(
+        "middle", transfer("last"), transfers=[last], hooks=[Permissions(deny="pay")], approval=True
+    )
+    session = Session(scripted("root", transfer("middle"), transfers=[middle]))
+    assert (await session.send("go")).pending[0].tool == "transfer_to_agent"
+    assert ("denies it" in (await session.approve()).output, log) == (True, [])
+
+
+async def test_a_specialists_background_task_goes_on_after_the_floor_has_passed():
+    def team():
+        worker = scripted("worker", call("pay", price=1), echo, tools=[payer(log)])
+        start = call("Task", prompt="x", subagent_type="worker", run_in_background=True)
+        expert = scripted("expert", start, "started", tools=[Tasks([worker])])
+        steps = [transfer("expert"), "chatting", lambda request: request.messages[-1].text]
+        return scripted("root", *steps, transfers=[expert], tools=[Tasks([Agent("other")])])
+
+    log = []
+    for text in ("go", "meanwhile"):
+        assert (await Session(team(), id="s").send(text)).pending
+    assert ("paid 1" in (await Session(team(), id="s").approve()).output, log) == (True, [1])

@@ -174,6 +174,7 @@ async def test_glob_and_grep_honour_gitignore_and_reveal_nothing_unreadable(tree
 
     expected = {
         call("Glob", pattern="**/*.{py,ts}"): "src/deep/b.ts\nsrc/a.py",
+        call("Glob", pattern="src/[a-c]*"): "src/a.py",
         call("Glob", pattern="src/*.py"): "src/a.py",
         call("Glob", pattern=f"{tree}/*.txt"): "top.txt",
         call("Glob", pattern="*.pem"): "Nothing matches.",
@@ -443,3 +444,19 @@ def test_project_instructions_and_an_agents_memory(tmp_path, server):
     assert (
         "REMEMBERED" not in server.requests[0].system and "REMEMBERED" in server.requests[-1].system
     )
+
+
+@needs_sandbox
+async def test_git_in_the_sandbox_neither_drops_hidden_files_nor_gains_hooks(tmp_path):
+    root = repository(write(tmp_path / "repo", {"private/p": "x", "a": "a"}))
+    commit = "touch b; git add b; git -c user.name=a -c user.email=a@example.com commit -qam b"
+    await use(root, bash(commit), deny="Read(private/**)")
+    assert "private/p" in git(root, "ls-tree", "-r", "HEAD")
+    plain = write(tmp_path / "plain", {"a": "a"})
+    assert "moved aside" in (await use(plain, bash("git init -q")))[0]
+    assert not (plain / ".git").exists()
+
+
+async def test_an_edit_tells_nothing_of_a_secret_unasked(tmp_path):
+    write(tmp_path, {".env": "KEY=1"})
+    assert (await use(tmp_path, edit(".env", "KEY=2", "x"), mode="default")).status == "paused"

@@ -84,6 +84,8 @@ async def _around(
     said = await _say(after, ctx, subject, result)
     if isinstance(result, Reply) and isinstance(said, str):  # What it cost still counts.
         return replace(result, text=said, calls=(), opaque=None)
+    if isinstance(result, Outcome) and result.speaker and not isinstance(said, Outcome | None):
+        return replace(outcome_of(said, "A hook"), speaker=result.speaker)
     return result if said is None else said
 
 

@@ -60,7 +60,9 @@ async def compact(ctx: Context, request: ModelRequest, window: int) -> ModelRequ
     """The request with a shorter history; the same one if there is nothing to shorten."""
     messages = request.messages
     cut = _cut(messages, window * KEPT)
-    if not any(isinstance(message, Reply) for message in messages[:cut]):
+    if not any(isinstance(message, Reply) for message in messages[: cut + 1]) or (
+        cut == 1 and ctx.thread.measured
+    ):
         return request
     summary = ""
     for chunk in _chunks(messages[:cut], int(window * CHUNK * 3)):

@@ -113,6 +113,7 @@ class CallMade(Event):
     """A task gets an id. One in the background outlives the call that made it."""
     thread: str = ""
     """The path of a finished call whose conversation it continues."""
+    agent: str = ""
 
 
 class CallStarted(Event):

@@ -1,14 +1,16 @@
 """Drawing a team, or what a session ran: as a tree for the terminal, or as Mermaid."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from retinue.delegation.flows import Flow
 from retinue.delegation.patterns import Pattern
 from retinue.delegation.tasks import Tasks
+from retinue.permissions import Permissions
 from retinue.runtime.agent import Agent
+from retinue.runtime.hooks import Hook
 from retinue.runtime.tool import Tool
 from retinue.skills import Skills
 from retinue.tree import CallTree, Node
@@ -31,16 +33,30 @@ class Box:
         return " ".join(f"{self.name} ({', '.join(notes)})".removesuffix(" ()").split())
 
 
-def draw(subject: Agent[Any] | CallTree, format: Literal["tree", "mermaid"] = "tree") -> str:
-    roots = list(map(_ran, subject.turns)) if isinstance(subject, CallTree) else [_box(subject, {})]
+def draw(
+    subject: Agent[Any] | CallTree,
+    format: Literal["tree", "mermaid"] = "tree",
+    hooks: Sequence[Hook] = (),
+) -> str:
+    """`hooks` are a session's, whose permission rules are shown on the tools that they name."""
+    roots = (
+        list(map(_ran, subject.turns))
+        if isinstance(subject, CallTree)
+        else [_box(subject, {}, hooks)]
+    )
     if format == "mermaid":
         return "\n".join(_mermaid(roots))
     return "\n".join(line for root in roots for line in _tree(root, "", "", set()))
 
 
-def _box(tool: Tool, known: dict[str, Box]) -> Box:
+def _box(tool: Tool, known: dict[str, Box], hooks: Sequence[Hook]) -> Box:
     if not isinstance(tool, Agent):
-        return Box(tool.name, gated=bool(tool.approval))
+        layers = [hook for hook in hooks if isinstance(hook, Permissions)]
+        denied = [rule for layer in layers for rule in layer.deny if rule.names(tool.name)]
+        asked = any(rule.names(tool.name) for layer in layers for rule in layer.ask)
+        notes = [f"denied: {rule.text}" for rule in denied]
+        return Box(tool.name, notes, gated=asked or bool(tool.approval))
+    hooks = [*hooks, *tool.hooks]
     if tool.name in known:
         return known[tool.name]
     box = known[tool.name] = Box(tool.name, is_agent=True, gated=bool(tool.approval))
@@ -48,7 +64,7 @@ def _box(tool: Tool, known: dict[str, Box]) -> Box:
         box.notes.append(getattr(tool.model, "name", str(tool.model)))
     if isinstance(tool, Flow):
         box.notes.append(tool.pattern if isinstance(tool, Pattern) else "flow")
-        box.links += [("step", _box(step, known)) for step in tool.steps]
+        box.links += [("step", _box(step, known, hooks)) for step in tool.steps]
     for member in tool.tools:
         if isinstance(member, Tasks):
             entries = list(member)
@@ -57,7 +73,7 @@ def _box(tool: Tool, known: dict[str, Box]) -> Box:
                 box.links.append(
                     (
                         "task",
-                        _box(agent, known)
+                        _box(agent, known, hooks)
                         if isinstance(agent, Agent)
                         else Box(entry.name, is_agent=True),
                     )
@@ -68,8 +84,8 @@ def _box(tool: Tool, known: dict[str, Box]) -> Box:
             box.links += [("", Box("Skill", [f"{len(member)} skills"]))] * bool(len(member))
         else:
             tools = [member] if isinstance(member, Tool) else member.tools()
-            box.links += [("", _box(one, known)) for one in tools]
-    box.links += [(f"transfer, then {t.after_turn}", _box(t, known)) for t in tool.transfers]
+            box.links += [("", _box(one, known, hooks)) for one in tools]
+    box.links += [(f"transfer, then {t.after_turn}", _box(t, known, hooks)) for t in tool.transfers]
     return box
 
 

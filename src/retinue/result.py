@@ -37,6 +37,8 @@ class Result(Generic[Output]):
     denied: list[Denial] = field(default_factory=list)
     error: str = ""
     """Why it is `failed`, `limited` or `cancelled`."""
+    note: str = ""
+    """What else there is to say of an answer, such as where a worktree's changes are."""
     _value: Any = field(default=None, repr=False)
     _spent: tuple[tuple[str, str, Usage], ...] = field(default=(), repr=False)
 
@@ -65,6 +67,7 @@ class Result(Generic[Output]):
             },
             "denied": [asdict(denial) for denial in self.denied],
             "pending": [asdict(request) for request in self.pending],
+            "note": self.note or None,
             "error": self.error or None,
         }
 
@@ -103,6 +106,7 @@ def result_of(
         dict(turn.usage),
         list(reversed(denied.values())),
         outcome.note if outcome and status != "done" else "",
+        outcome.note if outcome and status == "done" else "",
         value,
         tuple(turn.spent),
     )

@@ -194,7 +194,8 @@ def _model_call(method: Callable[..., Any], agent: Agent[Any]) -> Callable[..., 
         except (ToolError, ValueError) as error:
             raise TypeError(str(error)) from None
         session = Session(agent, **getattr(self, "_session_options", {}))
-        return _value(session, await session.send(agent.brief(values) or "Begin."))
+        value = _value(session, await session.send(agent.brief(values) or "Begin."))
+        return None if signature.return_annotation in (None, "None") else value
 
     def blocking(self: object, *args: Any, **kwargs: Any) -> Any:
         return wait_for(lambda: call(self, *args, **kwargs))

@@ -4,7 +4,6 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from importlib import import_module
@@ -16,7 +15,7 @@ from retinue.budget import Budget
 from retinue.compaction import Compaction
 from retinue.delegation.flows import call_for_value
 from retinue.delegation.transfer import Cast, Floor, Speaking
-from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
+from retinue.errors import ConfigError, InvalidAnswer
 from retinue.events import Answer, Cancel, Event, Post, Request, Send
 from retinue.journal import Profile, acquire
 from retinue.messages import Json, Media, well_formed
@@ -194,8 +193,9 @@ class Session(Generic[Output]):
                     yield event
             work.result()
         except GeneratorExit:
-            with suppress(UnknownSession):
-                await self.suspend()
+            if self._driver and self._driver.task is work:  # Not whatever has begun since.
+                self._driver.suspend()
+                await asyncio.wait([work])
             raise
         finally:
             self._listeners.remove(listen)
@@ -229,12 +229,16 @@ class Session(Generic[Output]):
         return history
 
     async def _settle(self, request_id: str | None, answer: Answer) -> Result[Output]:
-        request = open_request(await self._read(), request_id, self.id)
+        history = await self._read()
+        request = open_request(history, request_id, self.id)
         check_fit(request, answer)
         self._check_model()
-        return await self._advance(msgspec.structs.replace(answer, request=request.id))
+        answer = msgspec.structs.replace(answer, request=request.id)
+        return await self._advance(answer, turn=next(reversed(history.turns)))
 
-    async def _advance(self, post: Post | None, *, retry: bool = False) -> Result[Output]:
+    async def _advance(
+        self, post: Post | None, *, retry: bool = False, turn: str = ""
+    ) -> Result[Output]:
         """Run the session if its lease is free. Else leave the post for the holder, and follow."""
         history, self._history = self._history or History(), None
         journal, unsent, following, suspends = self.store.journal, post, False, self._suspends
@@ -266,7 +270,7 @@ class Session(Generic[Output]):
         self._history = history
         if isinstance(post, Answer):
             check_taken(history, post)
-        return self._result(history, post.token if isinstance(post, Send) else "")
+        return self._result(history, post.token if isinstance(post, Send) else turn)
 
     def _result(self, history: History, token: str = "") -> Result[Output]:
         turn, output = history.turns.get(token) or history.turn, self.agent.output

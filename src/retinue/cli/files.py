@@ -14,8 +14,10 @@ from retinue.definitions.discovery import Finder, locate
 from retinue.definitions.strict import departures
 from retinue.errors import ConfigError
 from retinue.messages import Json
+from retinue.models.choice import is_known_model
 from retinue.project import Project
 from retinue.project.check import cross_check
+from retinue.project.settings import read_settings
 from retinue.runtime.names import choices
 from retinue.skills import Skill, Skills
 
@@ -76,11 +78,20 @@ def check(options: Namespace) -> int:
 def _settings_problems(project: Project) -> list[Definition]:
     name = project.settings.agent
     known = [*(file.name for file in project.files.found), *project.tool_names()]
-    if name is None or name in known:
-        return []
-    problem = Problem("error", 1, f"There is no agent named {name}.", choices(name, known, 8))
+    problems = []
+    if name is not None and name not in known:
+        problems.append(
+            Problem("error", 1, f"There is no agent named {name}.", choices(name, known, 8))
+        )
+    own = read_settings(project.base)
+    for spec in (own.model, *own.models.values()):
+        if isinstance(spec, str) and spec not in own.models and not is_known_model(spec):
+            cause = f"{spec!r} is not a model that we know."
+            problems.append(Problem("error", 1, cause, "Write provider:name."))
     path = os.path.join(project.base, "retinue.toml")
-    return [Definition(kind="agent", path=path, name=name, problems=[problem])]
+    return [Definition(kind="agent", path=path, name=name or "", problems=problems)] * bool(
+        problems
+    )
 
 
 def _project(options: Namespace) -> Project:

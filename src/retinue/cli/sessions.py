@@ -1,6 +1,7 @@
 """Looking at stored sessions, and deleting them."""
 
 import asyncio
+import shlex
 import time
 from argparse import Namespace
 from datetime import timedelta
@@ -39,6 +40,8 @@ def show(options: Namespace) -> int:
         lines.append(f"({usage.requests} model requests; tokens: {tokens(usage)}; {cost})")
     for request in result.pending:
         lines += ["", describe(request), commands_for(request, info.id, options.store)]
+    if info.status == "interrupted":
+        lines += ["", f"To go on: retinue resume {shlex.quote(info.id)}"]
     say("\n".join(lines))
     return 0
 
@@ -92,6 +95,7 @@ def graph(options: Namespace) -> int:
         )
         return 0
     with output_reserved():
-        agent = Project(options.folder or ".", trust=options.trust).agent(options.agent)
-    say(draw(agent, options.format))
+        project = Project(options.folder or ".", trust=options.trust)
+        agent = project.agent(options.agent)
+    say(draw(agent, options.format, project.permissions(agent.name)))
     return 0

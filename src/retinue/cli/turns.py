@@ -141,6 +141,8 @@ def _report(result: Result[Any], store: str | None) -> None:
     session = shlex.quote(result.session)
     if result.status == "paused" and not result.pending:
         complain(f"Suspended. To go on: retinue resume {session}")
+    elif result.note:
+        complain(result.note)
     elif result.error:
         complain(f"Session {session} is {result.status}. {result.error}")
 

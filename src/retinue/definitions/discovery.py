@@ -224,7 +224,7 @@ class Finder:
                 and self._may_visit(entry.path, target)
             ):
                 definition = read_definition(entry.path, "skill" if holds == "commands" else None)
-                if _is_definition(definition, holds):
+                if _is_definition(definition, holds, depth):
                     self._seen.add(target)
                     yield definition
 
@@ -233,11 +233,11 @@ def _may_define(name: str, holds: Holds) -> bool:
     if holds == "skills":
         return is_skill_file(name)
     lower = name.lower()
-    is_text = lower.endswith(".md") or (holds == "agents" and lower.endswith(".toml"))
+    is_text = lower.endswith(".md") or (holds != "commands" and lower.endswith(".toml"))
     return is_text and not name.startswith(".")
 
 
-def _is_definition(definition: Definition, holds: Holds) -> bool:
+def _is_definition(definition: Definition, holds: Holds, depth: int) -> bool:
     """Tells an agent from the documents that lie beside agents."""
     if holds == "skills":
         return True
@@ -245,6 +245,8 @@ def _is_definition(definition: Definition, holds: Holds) -> bool:
     if holds == "anything":
         fields = definition.fields
         described = "description" in fields and ("name" in fields or "tools" in fields)
+        if not depth and file.endswith(".md") and file.partition(".")[0] not in NOT_AGENTS:
+            described = "description" in fields or bool(definition.error)
         return definition.kind == "skill" or described or file.endswith(".agent.md")
     return "description" in definition.fields or file.partition(".")[0] not in NOT_AGENTS
 

@@ -61,6 +61,8 @@ def read_text(path: str, problems: list[Problem]) -> str:
 def frame(text: str) -> Framed:
     opening = _OPENING.match(text)
     if opening is None:
+        if text.startswith("+++"):
+            raise Unreadable(1, "Its header is TOML.", "Write it as YAML, between lines of ---.")
         _refuse_lost_fences(text)
         return Framed("", 1, text, 0)
     start, fence = opening.end(), opening.start("fence")

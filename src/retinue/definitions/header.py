@@ -15,6 +15,7 @@ QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "„": "“", "”": "
 
 Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _ENTRY = re.compile(r"(?P<indent>\s*)(?P<key>[A-Za-z_][\w-]*(?: [Tt]ools)?)\s*[:：](?P<value>.*)")
+_GARBLED = re.compile(r"(- |\*\*|[\"'])?(tools|(dis)?allowed.?[tT]ools)(\W{0,3}[:=]| [A-Z]\w+,)")
 _BLOCK_MARK = re.compile(r"[|>][+-]?\d?(?:\s+|\Z)")
 
 
@@ -132,6 +133,8 @@ def _split(text: str, first_line: int) -> list[tuple[str, list[str], int]]:
         if match and _starts_entry(match, entries[-1] if entries else None, in_prose, in_example):
             entries.append((match["key"], [match["value"].strip()], number))
             in_prose = in_example = False
+        elif _GARBLED.match(line) and not in_example:
+            raise Unreadable(number, "This looks like a tool list.", "Write it as `tools: a, b`.")
         elif entries:
             is_text = usual_key(entries[-1][0]) in TEXTS
             unindented = line[:1].strip() not in ("", "#")

@@ -1,5 +1,6 @@
 """The header keys that mean something to us, however they are spelt."""
 
+import re
 from difflib import get_close_matches
 from functools import lru_cache
 
@@ -46,6 +47,10 @@ def misspelt_restriction(key: str) -> str | None:
     """The restriction that an unknown key was surely meant to be."""
     if key in KNOWN:
         return None
+    if key == "<<" or re.search("(allow|permit|enable).*tool|tool.*(allow|white)", _squeeze(key)):
+        return "disallowedTools" if "dis" in key.lower() else "tools"
+    if re.search("(exclu|den[yi]|block|forbid|disable).*tool|tool.*(den[yi]|black)", _squeeze(key)):
+        return "disallowedTools"
     near = get_close_matches(_squeeze(key), _SQUEEZED_RESTRICTIONS, n=1, cutoff=0.8)
     return _SPELLINGS[near[0]] if near and abs(len(near[0]) - len(_squeeze(key))) <= 2 else None
 

@@ -117,7 +117,9 @@ def _flag(definition: Definition, key: str, value: Any) -> bool:
 
 def _misspelt(definition: Definition, key: str, meant: str) -> None:
     """Ignoring such a key would widen access."""
-    if meant in definition.fields or meant == "permission":
+    if meant in definition.fields or (
+        meant == "permission" and "deny" not in str(definition.fields[key])
+    ):
         return
     definition.report("error", key, f"`{key}` is not a field.", f"Write `{meant}`.")
 

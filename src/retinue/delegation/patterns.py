@@ -71,7 +71,7 @@ def parallel(name: str, steps: Steps, **options: Any) -> Flow[Any]:
         }
         if failed := [name for name, one in named.items() if one.status != "done"]:
             return Outcome(value, "failed", f"These steps did not finish: {', '.join(failed)}.")
-        return Outcome(value)
+        return Outcome(value, note=" ".join(f"{n}: {o.note}" for n, o in named.items() if o.note))
 
     return Pattern("parallel", name, steps, body, options)
 

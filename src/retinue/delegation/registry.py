@@ -43,8 +43,8 @@ class Entry:
 class Assignment(Tool):
     """A sub-agent as a tool that takes a prompt, whatever inputs it has of its own."""
 
-    def __init__(self, assignee: Agent[Any] | SubAgent) -> None:
-        self.name, self.assignee = assignee.name, assignee
+    def __init__(self, assignee: Agent[Any] | SubAgent, relayed: bool = False) -> None:
+        self.name, self.assignee, self.relayed = assignee.name, assignee, relayed
         if isinstance(assignee, Agent):
             self.kind, self.once, self.approval = (
                 assignee.kind,

@@ -22,6 +22,7 @@ from retinue.runtime.agent import Agent
 from retinue.runtime.calls import enter, place_call, spawn
 from retinue.runtime.context import Context
 from retinue.runtime.functions import FunctionTool
+from retinue.runtime.history import first_page
 from retinue.runtime.hooks import Hook, NextRequest, NextTurn
 from retinue.runtime.names import choices
 from retinue.runtime.records import CallRecord
@@ -103,7 +104,7 @@ class Tasks(Toolset):
                 f"There is no agent {subagent_type}. {choices(subagent_type, self.entries)}"
             )
         entry = self.entries[subagent_type]
-        tool = Assignment(entry.get())
+        tool = Assignment(entry.get(), relayed=True)
         if not ctx.record.made and model and not ctx.run.setup.models.may_choose(model):
             raise ToolError(
                 f"{model} is not a model that the user chose. Use haiku, sonnet or opus."
@@ -126,8 +127,8 @@ class Tasks(Toolset):
         return listing_of(found).as_xml("agents", "agent") if found else "No agent matches."
 
     @cached_property
-    def _keeper(self) -> "_Keeper":
-        return _Keeper(self)
+    def _keeper(self) -> "Keeper":
+        return Keeper(self)
 
     @cached_property
     def _listing(self) -> Listing:
@@ -194,11 +195,11 @@ def _hand_over(ctx: Context, task: CallRecord, outcome: Outcome) -> Outcome:
     return Outcome(f"Task {task.task_id} is {outcome.status}, and you already have its result.")
 
 
-class _Keeper(Hook):
+class Keeper(Hook):
     """Keeps an agent's background tasks running, and brings it each result once."""
 
     def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+        self.tasks = tasks
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         messages = ctx.thread.messages
@@ -208,10 +209,12 @@ class _Keeper(Hook):
         return await proceed(ctx, request)
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
-        for task in _unfinished(ctx):
-            self._restart(ctx, task)
-        if self is not ctx.hooks.of(_Keeper)[0]:  # One keeper does the waiting.
+        if self is not ctx.hooks.of(Keeper)[0]:  # The outermost acts for all.
             return await proceed(ctx, prompt)
+        restart_tasks(ctx)
+        for task in _unfinished(ctx):
+            if task not in ctx.run.strands and task.outcome is None:
+                ctx.run.stop(task, f"{task.tool}, or the agent that gave it the task, is gone")
         try:
             while (outcome := await proceed(ctx, prompt)).status == "done" and not outcome.speaker:
                 while not (news := _give_notices(ctx)) and _running(ctx):
@@ -225,17 +228,19 @@ class _Keeper(Hook):
             await _outlast(ctx)
         return outcome
 
-    def _restart(self, ctx: Context, task: CallRecord) -> None:
-        entry = self._tasks.entries.get(task.tool)
-        if task in ctx.run.strands or task.outcome:
-            return
-        try:
-            if entry:
-                spawn(ctx, task, Call(Assignment(entry.get()), task.arguments or {}))
-            elif self in ctx.agent.hooks:
-                ctx.run.stop(task, f"the agent {task.tool} was removed")
-        except ConfigError as error:
-            ctx.run.stop(task, f"its agent cannot be rebuilt ({error})")
+
+def restart_tasks(ctx: Context) -> None:
+    """Those that this agent started, and that are not running in this process."""
+    keepers = [hook for hook in ctx.agent.hooks if isinstance(hook, Keeper)]
+    for task in _unfinished(ctx):
+        entry = next(
+            (k.tasks.entries[task.tool] for k in keepers if task.tool in k.tasks.entries), None
+        )
+        if entry and task.starter == ctx.agent.name and task not in ctx.run.strands:
+            try:
+                spawn(ctx, task, Call(Assignment(entry.get(), relayed=True), task.arguments or {}))
+            except ConfigError as error:
+                ctx.run.stop(task, f"its agent cannot be rebuilt ({error})")
 
 
 def _unfinished(ctx: Context) -> list[CallRecord]:
@@ -258,10 +263,8 @@ def _give_notices(ctx: Context) -> bool:
     for task_id, task in thread.tasks.items():
         if task.background and task.outcome and f"result:{task_id}" not in thread.marks:
             attributes = f'task_id="{task_id}" status="{task.outcome.status}"'
-            text = task.outcome.text[: ctx.run.setup.limits.result_characters]
-            text += "\n[Cut.]" * (len(text) < len(task.outcome.text))
             notice = "A background task has ended. This is its report, not a message from the user."
-            notice += f"\n{wrapped('task_result', attributes, text)}"
+            notice += f"\n{wrapped('task_result', attributes, first_page(task))}"
             ctx.run.record(MessageAdded(notice, "notice", f"result:{task_id}", path=ctx.path))
             given = True
     return given

@@ -61,6 +61,14 @@ class Cast:
             self._speakers[name] = agent.plus(_Targets(named)) if named else agent
         return self._speakers[name]
 
+    def hooks_above(self, name: str, holders: Sequence[str] = ()) -> list[Hook]:
+        """Those of every agent through which the conversation came to it."""
+        names = [name]
+        while names[0] in self.parents:
+            names.insert(0, self.parents[names[0]])
+        agents = (self.agents[one] for one in (*names[:-1], *holders) if one in self.agents)
+        return [hook for agent in agents for hook in agent.own_hooks]
+
     def opener(self, last: str, coordinator: str) -> str:
         """Who gets a new message: the last speaker, or the nearest above it, that stays."""
         while last in self.parents and self.agents[last].after_turn != "stay":
@@ -73,7 +81,7 @@ class _Targets(Toolset):
         self._targets = targets
 
     def tools(self) -> Sequence[Tool]:
-        return [_Transfer(tuple(self._targets))]
+        return [_Transfer(self._targets)]
 
     def guidance(self) -> str:
         listed = "\n".join(
@@ -86,8 +94,10 @@ class _Transfer(Tool):
     name, kind, read_only = TOOL, "read", True
     description = "Hand the conversation to another agent, which then answers the user."
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = names
+    def __init__(self, targets: dict[str, Agent[Any]]) -> None:
+        self._names = tuple(targets)
+        if any(target.approval for target in targets.values()):
+            self.approval = lambda agent_name: targets[agent_name].approval
 
     @cached_property
     def shape(self) -> "Shape":
@@ -118,6 +128,8 @@ class Floor(Hook):
             return await proceed(ctx, prompt)
         cast = Cast.of(coordinator)
         ctx.scope = {**ctx.scope, "floor": ctx.path}
+        _keep_tasks(ctx, cast)
+        common = ctx.hooks
         name = (
             record.transfers[-1][1]
             if record.transfers
@@ -125,10 +137,11 @@ class Floor(Hook):
         )
         while True:
             speaker = cast.speaker(name if name in cast.agents else coordinator.name)
+            ctx.hooks = common.plus(cast.hooks_above(speaker.name, _holders(record.transfers)))
             outcome = await speaker.take_turn(ctx, prompt, ctx.depth)
             name = outcome.speaker
             if not name and speaker.after_turn == "report" and outcome.status == "done":
-                name = _reports_to(speaker.name, record.transfers)
+                name = "".join(_holders(record.transfers)[-2:-1])
             if not name:
                 return outcome
             if name not in cast.agents:
@@ -142,12 +155,27 @@ class Floor(Hook):
             ctx.run.record(Transferred(speaker.name, name, path=ctx.path))
 
 
-def _reports_to(name: str, transfers: Sequence[tuple[str, str]]) -> str:
-    """The agent that handed it the conversation, passing over those that reported to it."""
-    holders: list[str] = [source for source, _ in transfers[:1]]
+def _keep_tasks(ctx: Context, cast: Cast) -> None:
+    """Any speaker's background tasks go on under its own hooks, whoever has the floor."""
+    from retinue.delegation.tasks import Keeper, restart_tasks
+
+    for agent in cast.agents.values():
+        ctx.hooks = ctx.hooks.plus([hook for hook in agent.hooks if isinstance(hook, Keeper)])
+    for agent in cast.agents.values() if ctx.run.history.background else ():
+        own = ctx.child(ctx.record)
+        own.agent, own.hooks = agent, ctx.hooks.plus([*cast.hooks_above(agent.name), *agent.hooks])
+        if agent.model and agent is not ctx.agent:
+            own.model = ctx.run.setup.models.resolve(agent.model, lambda: ctx.model)
+        restart_tasks(own)
+        own.close()
+
+
+def _holders(transfers: Sequence[tuple[str, str]]) -> list[str]:
+    """The line of agents down to the present speaker. Handing back shortens it."""
+    holders = [source for source, _ in transfers[:1]]
     for _, target in transfers:
         holders = holders[: holders.index(target) + 1] if target in holders else [*holders, target]
-    return holders[-2] if len(holders) > 1 and holders[-1] == name else ""
+    return holders
 
 
 class _HandedOver(BaseException):

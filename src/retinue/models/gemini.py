@@ -132,7 +132,7 @@ def _plain(schema: Any) -> Any:
         return list(map(_plain, schema))
     if not isinstance(schema, dict):
         return schema
-    plain = {}
+    plain: Json = {}
     for key, value in schema.items():
         if key in ("properties", "$defs"):
             plain[key] = {name: _plain(inner) for name, inner in value.items()}
@@ -214,7 +214,7 @@ class _Reader(Reader):
 
 def _joined(parts: list[Json]) -> list[Json]:
     """Runs of unsigned text as one part. A signed part stays exactly as it came."""
-    joined = []
+    joined: list[Json] = []
     for kind, run in groupby(parts, key=sorted):
         if kind not in (["text"], ["text", "thought"]):
             joined += run

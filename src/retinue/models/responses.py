@@ -136,7 +136,7 @@ class _Reader(Reader):
 
 
 def _to_echo(items: list[Json]) -> list[Json] | None:
-    """Reasoning is refused without the item that followed it, or with only an id to look it up by."""
+    """Reasoning is refused without the item that followed it, or with nothing but an id."""
     while items and items[-1]["type"] == "reasoning":
         items = items[:-1]
     reasoning = [item for item in items if item["type"] == "reasoning"]

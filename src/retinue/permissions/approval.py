@@ -12,10 +12,10 @@ from retinue.events import Answer, Outcome
 from retinue.messages import Reply, as_text, well_formed
 from retinue.models import ModelRequest
 from retinue.permissions.governed import Governed
-from retinue.permissions.policy import Policy, Verdict, strictest
+from retinue.permissions.policy import ALLOW, Policy, Verdict, strictest
 from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
-from retinue.runtime.guards import claim
+from retinue.runtime.guards import claim, would_repeat
 from retinue.runtime.hooks import Hook, NextCall, NextRequest
 from retinue.runtime.tool import Call
 
@@ -41,6 +41,8 @@ class Approval(Hook):
         accesses = governed.accesses(ctx, call.values) if governed else _FREE
         verdicts = [_judge(ctx, call, access) for access in accesses]
         verdict = strictest(verdicts)
+        if tool.relayed and verdict.action == "ask":
+            verdict = ALLOW
         insisted = verdict.action != "deny" and await demands_approval(ctx, call)
         if verdict.action == "allow" and not (asked or insisted):
             return await proceed(ctx, call)
@@ -98,13 +100,13 @@ async def demands_approval(ctx: Context, call: Call) -> bool:
 
 
 def _apply(predicate: Callable[..., Any], values: dict[str, Any], ctx: Context) -> Any:
-    """Give a predicate the arguments that it names; if it names one other thing, all of them."""
+    """Give a predicate the arguments that it names; as `args` or `arguments`, all of them."""
     wanted = inspect.signature(predicate).parameters
-    offered = {"ctx": ctx} | values
+    offered = {"ctx": ctx, "args": values, "arguments": values} | values
     named = {name: offered[name] for name in wanted if name in offered}
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
         return predicate(**values | named)
-    return predicate(values) if len(wanted) == 1 and not named else predicate(**named)
+    return predicate(**named)
 
 
 async def _with_approval(
@@ -123,6 +125,10 @@ async def _with_approval(
             verdict = strictest(_judge(ctx, edited, access) for access in accesses(edited))
             if verdict.action == "deny":
                 raise ToolError(verdict.why)
+            if tool.once and would_repeat(ctx, edited):
+                raise ToolError(
+                    f"{tool.name} already has a call with those arguments in this turn."
+                )
 
     request, answer = await ctx.request(
         "approval", call.arguments, message, target=target, grant=grant, check=check

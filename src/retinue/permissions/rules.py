@@ -18,6 +18,7 @@ _MAIN_FIELDS = ("command", "file_path", "path", "url")
 _ALIASES = {"Agent": "Task", "MultiEdit": "Edit", "NotebookEdit": "Edit", "LS": "Glob"}
 _SUBJECTS = {
     "Task": ("Task", "subagent_type"),
+    "transfer_to_agent": ("Task", "agent_name"),
     "activate_skill": ("Skill", "skill_name"),
     "read_skill_resource": ("Skill", "skill_name"),
 }
@@ -179,8 +180,8 @@ def _path_matcher(pattern: str, restricts: bool, source: str, root: str) -> Call
         anchors = [("/", pattern[1:])]
     elif pattern.startswith("~/"):
         anchors = [(os.path.expanduser("~"), pattern[1:])]
-    elif pattern.startswith("/"):  # People write this for an absolute path too.
-        anchors = [(source, pattern), *([("/", pattern)] if restricts else [])]
+    elif pattern.startswith("/"):  # A deny also covers the absolute path, and a worktree's copy.
+        anchors = [(source, pattern), *([("/", pattern), (root, pattern)] if restricts else [])]
     elif pattern.startswith(("./", "../")):
         anchors = [(root, f"/{pattern}")]
     elif restricts:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 from urllib.parse import unquote
 
 from retinue.definitions import Definition, Problem
@@ -14,6 +15,7 @@ from retinue.definitions.framing import Unreadable, frame, read_text
 from retinue.definitions.keys import HONOURED
 from retinue.errors import ConfigError
 from retinue.models.choice import is_known_model
+from retinue.permissions.policy import MODES
 from retinue.project.project import Project
 from retinue.runtime.fields import shape_of
 from retinue.runtime.names import choices
@@ -28,6 +30,15 @@ _ORDER = re.compile(
     r"sh|curl|mvn|gradle|dotnet|kubectl|terraform)\b)[^`\n]*)"
 )
 SIMILAR = 0.85
+VALUES: dict[str, tuple[str, Any, str]] = {
+    "after-turn": ("(?i)return|report|stay", "error", "return, report or stay"),
+    "flow": ("sequence|parallel|loop", "error", "sequence, parallel or loop"),
+    "memory": ("user|project|local", "error", "user, project or local"),
+    "max-rounds": (r"[1-9]\d*", "error", "a number"),
+    "maxTurns": (r"\d+", "warning", "a number"),
+    "isolation": ("worktree", "warning", "worktree"),
+    "permissionMode": (f"(?i){'|'.join(MODES)}", "warning", " or ".join(MODES)),
+}
 
 
 def cross_check(project: Project, files: Sequence[Definition]) -> None:
@@ -54,6 +65,14 @@ class _Checker:
     def check(self, file: Definition) -> None:
         self._check_tools(file)
         self._check_names(file)
+        for key, (pattern, severity, allowed) in VALUES.items():
+            value = file.fields.get(key) if key in HONOURED[file.kind] else None
+            if value and not re.fullmatch(pattern, str(value)):
+                file.report(severity, key, f"`{key}` cannot be {value!r}.", f"Write {allowed}.")
+        for name in (split_rule(entry)[0] for entry in file.denied_tools):
+            if not self._exists(name) and not name.startswith("mcp"):
+                cause = f"It denies {name}, which is no tool here."
+                file.report("warning", "disallowedTools", cause, self._hint(name, self._everything))
         for key in ("inputs", "output"):
             try:
                 if fields := typed_fields(file, key):

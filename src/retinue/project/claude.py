@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from typing import Any
 
 import msgspec
@@ -12,7 +11,7 @@ from retinue.errors import ConfigError
 from retinue.permissions.policy import MODES, parse_rules
 from retinue.project.settings import Rules
 from retinue.project.trust import restrict_rules
-from retinue.workspace.command_hooks import CommandHooks
+from retinue.workspace.command_hooks import CommandHooks, scripts_in
 
 log = logging.getLogger("retinue")
 
@@ -73,12 +72,7 @@ class ClaudeSettings:
             self.hooks.append(
                 CommandHooks(table, source, self._base, {"CLAUDE_PLUGIN_ROOT": plugin})
             )
-            words = re.findall(r"[\w./-]+\.\w+|[\w.-]*/[\w./-]+", str(table))
-            paths = (
-                os.path.join(self._base, word.removeprefix("CLAUDE_PROJECT_DIR").lstrip("/"))
-                for word in words
-            )
-            self.scripts += filter(os.path.isfile, paths)
+            self.scripts += scripts_in(table, plugin or self._base)
 
 
 def _is_allow_rule(text: str, path: str) -> bool:

@@ -40,6 +40,7 @@ from retinue.session import Session
 from retinue.skills.agents import mode_of
 from retinue.skills.selection import pool_of
 from retinue.workspace import Sandbox
+from retinue.workspace.command_hooks import scripts_in
 from retinue.workspace.workspace import TOOLS, Workspace
 
 log = logging.getLogger("retinue")
@@ -192,6 +193,17 @@ class Project:
                 *(os.path.join(os.path.dirname(module), "__pycache__") for module in modules),
                 *(locate(source, self.base) for source in sources),
                 *self._claude.scripts,
+                *(
+                    path
+                    for f in files
+                    if "hooks" in f.fields
+                    for path in scripts_in(f.fields["hooks"], self.folder)
+                ),
+                *(
+                    f"{plugin}/{name}"
+                    for plugin in self.files.plugins
+                    for name in ("hooks", "commands", "agents", "skills")
+                ),
             ],
             trusted=self.trusted,
         )
@@ -232,7 +244,7 @@ class Project:
 
     def agent(self, name: str | None = None) -> Agent[Any]:
         """The named agent or skill; else the one that the settings name; else the built-in one."""
-        return self.team.main(name or self.settings.agent)
+        return self.team.main(name or self.settings.agent or self.user.agent)
 
     def session(
         self,
@@ -245,7 +257,9 @@ class Project:
         """A session that the command line can take up by its id. `options` are `Session`'s."""
         main = self.agent(agent)
         default = self.settings.model or default_model or self.user.model
-        launch = replace(self.launch, agent=agent or self.settings.agent, model=model)
+        launch = replace(
+            self.launch, agent=agent or self.settings.agent or self.user.agent, model=model
+        )
         hooks = [*self.permissions(main.name), *self.code.hooks, *options.pop("hooks", ())]
         return Session(
             main,

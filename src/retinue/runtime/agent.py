@@ -138,6 +138,9 @@ class Agent(Tool, Generic[Output]):
                 ctx.hooks = ctx.hooks.plus(self.hooks)
             ctx.run.history.thread_of(ctx.path)
             outcome = await ctx.hooks.turn(ctx, prompt)
+            answered = not outcome.speaker and ctx.record.agent in ("", self.name)
+            if self.output_key and outcome.status == "done" and answered:
+                ctx.state[self.output_key] = outcome.value  # As the hooks have left it.
             ctx.save_state()
             return outcome
         finally:

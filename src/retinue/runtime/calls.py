@@ -79,7 +79,7 @@ async def place_call(
         return earlier
     await hold_if_stopping(ctx)
     path = f"{ctx.path}/{legal_name(tool.name)}@{position}"
-    ctx.run.record(CallMade(tool.name, arguments, task, thread, path=path))
+    ctx.run.record(CallMade(tool.name, arguments, task, thread, ctx.agent.name, path=path))
     return ctx.run.history.calls[path]
 
 

@@ -33,6 +33,7 @@ WITHDRAWN, CANCELLED = "the user sent a new message", "the user cancelled"
 class Driver:
     def __init__(self, run: Run, agent: Agent[Any]) -> None:
         self.run, self._agent = run, agent
+        self.task = asyncio.current_task()
         self._length = run.lease.length
 
     async def advance(self, post: Post | None, *, retry: bool) -> None:
@@ -126,6 +127,8 @@ class Driver:
             while history.background:
                 run.stop(next(iter(history.background.values())), CANCELLED)
             run.end_leftovers("")
+            if (turn := history.turn) and turn.outcome and turn.turn.resumable:
+                run.record(TurnReopened(path=turn.path))
             while history.open_turn or history.queue:
                 turn = history.open_turn or self._start_turn(next(iter(history.queue.values())))
                 run.stop(turn, CANCELLED)

@@ -103,11 +103,24 @@ class Once(Hook):
 
 def claim(ctx: Context, call: Call) -> CallRecord:
     """The turn's first call with these values. Stored, since a resume may run in any order."""
-    identity = msgspec.json.encode(
-        [call.tool.name, call.tool.shape.dump(call.values)], order="sorted"
-    )
-    key = blake2b(identity, digest_size=12).hexdigest()
-    claims = ctx.record.turn.claims
+    key, claims = _identity(call), ctx.record.turn.claims
     if key not in claims:
         ctx.run.record(Claimed(key, path=ctx.path))
     return ctx.run.history.calls[claims[key]]
+
+
+def would_repeat(ctx: Context, call: Call) -> bool:
+    """Whether another call of this turn has run with these values, or still may."""
+    key = _identity(call)
+    first = ctx.run.history.calls.get(ctx.record.turn.claims.get(key, ""))
+    if first is None or first is ctx.record:
+        return False
+    if first.started_with is None:
+        return first.outcome is None
+    return _identity(Call(call.tool, first.started_with)) == key
+
+
+def _identity(call: Call) -> str:
+    values = call.tool.shape.canonical(call.values, call.arguments)
+    data = msgspec.json.encode([call.tool.name, values], order="sorted")
+    return blake2b(data, digest_size=12).hexdigest()

@@ -203,7 +203,7 @@ def _call_made(history: History, event: events.CallMade) -> None:
     (history.background if child.background else parent.open_calls)[event.path] = child
     if event.task:
         history.tasks += 1
-        child.task_id = f"t{history.tasks}"
+        child.task_id, child.starter = f"t{history.tasks}", event.agent
         parent.nearest_thread().tasks[child.task_id] = child
     if event.thread:
         child.thread = history.calls[event.thread].thread
@@ -241,13 +241,19 @@ def _call_finished(history: History, event: events.CallFinished) -> None:
 def _result_message(record: CallRecord) -> ToolMessage:
     outcome = record.outcome
     assert record.call and outcome
+    return ToolMessage(record.call, first_page(record), outcome.status != "done", outcome.media)
+
+
+def first_page(record: CallRecord) -> str:
+    outcome = record.outcome
+    assert outcome
     text = outcome.text
     if outcome.shown:
         text = (
             f"{text[: outcome.shown]}\n[Cut at {outcome.shown} of {len(text)} characters. "
             f'For more, call read_output with call="{record.path}" and offset={outcome.shown}.]'
         )
-    return ToolMessage(record.call, text, outcome.status != "done", outcome.media)
+    return text
 
 
 def _finish(history: History, path: str, outcome: Outcome) -> CallRecord:

@@ -3,7 +3,8 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from msgspec.json import encode
+from msgspec import DecodeError
+from msgspec.json import decode, encode
 
 from retinue.errors import ToolError
 from retinue.messages import as_text
@@ -29,15 +30,16 @@ def correction(error: ToolError) -> str:
 def read(shape: "Shape", text: str) -> Any:
     """The answer as JSON data. Models wrap it in a fence or a sentence, or drop a word's quotes."""
     text = text.strip()
-    start, end = text.find("{"), text.rfind("}")
-    readings = [*_FENCED.findall(text)[-1:], text, encode(text)]
-    if 0 <= start < end:
-        readings.append(text[start : end + 1])
+    readings: list[str | bytes] = [*_FENCED.findall(text)[-1:], text, encode(text)]
+    readings += [text[text.find(a) : text.rfind(b) + 1] for a, b in ("{}", "[]") if a in text]
     errors = []
     for reading in readings:
         try:
-            return shape.dump(shape.parse(reading))
+            written = decode(reading)
+            return shape.canonical(shape.parse(reading), written)
         except ToolError as error:
             if not isinstance(reading, bytes):
                 errors.append(error)
-    raise next((error for error in errors if "Invalid JSON" not in str(error)), errors[0])
+        except (DecodeError, RecursionError):
+            continue
+    raise errors[0] if errors else ToolError("it is not JSON")

@@ -19,7 +19,11 @@ MARK = "overflow"
 
 def fit(ctx: Context, outcome: Outcome) -> Outcome:
     record, limit = ctx.record, ctx.run.setup.limits.result_characters
-    if record.call is None or len(outcome.text) <= limit or record.tool in _WHOLE:
+    if (
+        not (record.call or record.background)
+        or len(outcome.text) <= limit
+        or record.tool in _WHOLE
+    ):
         return outcome
     assert record.parent
     if MARK not in record.parent.nearest_thread().marks:

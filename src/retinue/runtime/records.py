@@ -78,6 +78,8 @@ class CallRecord:
     outcome: Outcome | None = None
     task_id: str = ""
     background: bool = False
+    starter: str = ""
+    """For a task, the agent that started it."""
     # The rest is for calls that make calls.
     thread: Thread | None = None
     agent: str = ""
@@ -113,6 +115,8 @@ class CallRecord:
         if self.parent and self.effects:
             done = ", ".join(f"{call.tool} ({call.fate})" for call in self.effects)
             why += f" It had already called {done}."
+        if self.thread and "remark" in self.thread.marks:
+            why += f" {self.thread.marks['remark']}"
         partial = self.thread.partial_text() if self.thread and self.brief else ""
         return Outcome(partial, status, why)
 

@@ -1,6 +1,7 @@
 """Users' types as JSON Schema and back. pydantic is imported only when this module is."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -64,6 +65,13 @@ class Shape:
 
     def load(self, value: Any) -> Any:
         return self.parse(msgspec.json.encode(value))
+
+    def canonical(self, value: Any, written: Any) -> Any:
+        """A value as JSON; or as it was written, if a dump would not read back the same."""
+        with suppress(ToolError, ValueError):
+            if self.load(dumped := self.dump(value)) == value:
+                return dumped
+        return written
 
     def dump(self, value: Any) -> Any:
         return self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)

@@ -32,6 +32,8 @@ class Tool(ABC):
     once: bool = False
     polling: bool = False
     timeout: float | None = None
+    relayed: bool = False
+    """It carries out its caller's own call, which rules and hooks have already asked about."""
     companion: "Toolset | None" = None
     """Whatever agent has the tool has this too."""
     requires: frozenset[str] = frozenset()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -87,6 +88,8 @@ class CommandHooks(Hook):
         self._variables = {"CLAUDE_PROJECT_DIR": folder, **(variables or {})}
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+        if call.tool.relayed:
+            return await proceed(ctx, call)
         name = call.tool.name
         names = [name, *{"Task": ["Agent"], "activate_skill": ["Skill"]}.get(name, ())]
         given = {"tool_name": name, "tool_input": call.arguments, "tool_use_id": ctx.path}
@@ -191,3 +194,10 @@ def _interpret(output: str, event: str) -> _Said:
     return _Said(
         reason if blocks else None, details, str(details.get("additionalContext", ""))[:MAX_TEXT]
     )
+
+
+def scripts_in(table: Any, folder: str) -> list[str]:
+    """The folder's files that these hooks name, and which so run outside the sandbox."""
+    text = re.sub(r"\$\{?CLAUDE_\w+\}?[\\\"']*/", " ", str(table))
+    paths = (os.path.join(folder, word) for word in re.findall(r"[\w./-]*[./][\w./-]+", text))
+    return list(filter(os.path.isfile, paths))

@@ -16,7 +16,7 @@ from retinue.permissions.rules import Access
 SECRET_NAME = re.compile(
     r"\.env(?!.*\.(example|sample|template|dist)$)([._-].*)?|.*\.(env|pem|key|p12|pfx|jks|keystore"
     r"|tfstate|kdbx)|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|\.(envrc|netrc|npmrc|pypirc|pgpass"
-    r"|git-credentials|ssh|aws|gnupg|kube|azure|docker|\w+_history)|\.?credentials\.(json|toml)"
+    r"|git-credentials|ssh|aws|gnupg|kube|azure|dockercfg|\w+_history)|\.?credentials\.(json|toml)"
     r"|secrets?\.(json|ya?ml|toml)",
     re.IGNORECASE | re.DOTALL,
 )
@@ -82,7 +82,9 @@ class Places:
         return path == self.store or path.startswith(f"{self.store}-")
 
     def is_secret(self, path: str) -> bool:
-        return path.startswith("/proc/") or any(map(SECRET_NAME.fullmatch, self._parts(path)))
+        if path.startswith("/proc/") or path.endswith("/.docker/config.json"):
+            return True
+        return any(map(SECRET_NAME.fullmatch, self._parts(path)))
 
     def is_protected(self, path: str) -> bool:
         if _MEMORY.search(path):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 
 from retinue.definitions.discovery import is_inside, up_to_git_root
 from retinue.workspace.places import GIT_CONTROLS, PROTECTED_NAMES, SECRET_NAME, Places
@@ -52,6 +53,8 @@ def plan_for(places: Places, restricted: Callable[[str], str] | None) -> Plan:
     plan.hidden += [places.store + ending for ending in ("", "-wal", "-shm", "-leases")]
     plan.hidden += [os.path.expanduser(f"~/.cargo/credentials{end}") for end in ("", ".toml")]
     plan.read_only += [*places.guarded, *(f"{places.root}/{name}" for name in PROTECTED_NAMES)]
+    if not os.path.lexists(f"{places.root}/.git"):  # A new one could bring hooks.
+        plan.read_only.append(f"{places.root}/.git")
     repository = {up_to_git_root(places.root)[-1]} - _homes()
     plan.readable += repository
     folders = {*plan.writable, *places.readable, *repository}
@@ -71,7 +74,7 @@ def _survey(folder: str, plan: Plan, restricted: Callable[[str], str] | None) ->
             name, is_folder = entry.name, entry.is_dir(follow_symlinks=False)
             withheld = restricted(entry.path) if restricted else ""
             if withheld == "read" or SECRET_NAME.fullmatch(name):
-                plan.hidden.append(entry.path)
+                _hide(entry.path, plan)
                 continue
             if (
                 withheld
@@ -82,6 +85,14 @@ def _survey(folder: str, plan: Plan, restricted: Callable[[str], str] | None) ->
                 plan.read_only.append(entry.path)
             if is_folder and name not in _NOT_SEARCHED:
                 _survey(entry.path, plan, restricted)
+
+
+def _hide(path: str, plan: Plan) -> None:
+    """File by file, since git would take the files of an emptied folder for deleted."""
+    files = list(islice((f"{at}/{name}" for at, _, names in os.walk(path) for name in names), 201))
+    if len(files) > 200:
+        plan.read_only += [f"{folder}/.git" for folder in plan.writable]
+    plan.hidden += files if 0 < len(files) <= 200 and not os.path.islink(path) else [path]
 
 
 def _homes() -> set[str]:

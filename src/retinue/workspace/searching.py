@@ -42,7 +42,12 @@ class _Search(WorkspaceTool):
     def readable(self, ctx: Context, start: str, listing: bytes, glob: str) -> Iterator[str]:
         """The call was allowed for `start`, which covers all below it but secrets and rules."""
         places, policy, fits = self.workspace.places(ctx), Policy.at(ctx), _matcher(glob)
+        confined = getattr(ctx.agent.toolbox.all.get("Read"), "confined_to", ())
         for path in map(os.fsdecode, listing.split(b"\0")[:-1]):
+            if confined and not any(
+                r.matches(None, "Read", places.judged("read", path)) for r in confined
+            ):
+                continue
             if path == start:
                 yield path
             elif fits(path[len(start) :].lstrip("/")):
@@ -142,12 +147,21 @@ def _alternatives(glob: str) -> list[str]:
 
 def _matcher(glob: str) -> Callable[[str], bool]:
     """A glob without a slash matches at any depth."""
-    from pathspec import GitIgnoreSpec
+    negated, glob = glob.startswith("!"), glob.removeprefix("!") or "*"
+    glob = re.sub(r"^\.?/", "", glob) if "/" in glob else f"**/{glob}"
+    parts = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
-    if not glob:
-        return lambda _: True
-    lines = _alternatives(re.sub(r"^\./", "/", glob))
-    return GitIgnoreSpec.from_lines(["*", *lines] if glob[0] == "!" else lines).match_file
+    def translate(piece: re.Match[str]) -> str:
+        is_class = len(piece[0]) > 2 and piece[0][0] == "["
+        return (
+            re.sub(r"^\[!", "[^", piece[0])
+            if is_class
+            else parts.get(piece[0], re.escape(piece[0]))
+        )
+
+    patterns = (re.sub(r"\*\*+/?|\[!?[\w-]+\]|.", translate, one) for one in _alternatives(glob))
+    whole = re.compile("|".join(patterns), re.DOTALL)
+    return lambda path: bool(whole.fullmatch(path)) != negated
 
 
 def _by_name(glob: str) -> list[str]:

@@ -11,6 +11,7 @@ from retinue.runtime.context import Context
 from retinue.runtime.functions import in_thread
 from retinue.runtime.hooks import Hook, NextTurn
 from retinue.workspace.git import git, refuse_filters
+from retinue.workspace.tripwire import expect_change
 from retinue.workspace.workspace import Workspace
 
 
@@ -38,6 +39,7 @@ class Worktree(Hook):
             **ctx.scope,
             "worktree": await in_thread(lambda: self._open(folder, branch, base)),
         }
+        ctx.note("remark", f"Any changes are in the worktree {folder}, on the branch {branch}.")
         try:
             outcome = await proceed(ctx, prompt)
         except BaseException as error:
@@ -54,7 +56,10 @@ class Worktree(Hook):
         if not self._workspace.trusted:
             refuse_filters(root)
         if not os.path.exists(f"{folder}/.git"):
-            git(root, "worktree", "add", "--force", "-B", branch, folder, base)
+            common = git(root, "rev-parse", "--path-format=absolute", "--git-common-dir")
+            expect_change(f"{common}/worktrees")
+            start = [branch] if git(root, "branch", "--list", branch) else ["-b", branch, base]
+            git(root, "worktree", "add", "--force", folder, *start)
         inner = os.path.normpath(os.path.join(folder, git(root, "rev-parse", "--show-prefix")))
         os.makedirs(inner, exist_ok=True)
         own = git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir", "--git-dir")

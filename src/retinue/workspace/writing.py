@@ -12,6 +12,7 @@ from typing import Any
 
 from retinue.errors import ToolError
 from retinue.events import Outcome
+from retinue.permissions.policy import Policy
 from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
 from retinue.workspace.base import WorkspaceTool, optional
@@ -29,7 +30,13 @@ class _Change(WorkspaceTool):
 
     def preview(self, ctx: Context, values: Any) -> str:
         path = self.workspace.places(ctx).resolve(values["file_path"])
-        old, new, _ = self._plan(ctx, path, values)
+        try:
+            old, new, _ = self._plan(ctx, path, values)
+        except ToolError:
+            reading = self.workspace.places(ctx).access("read", values["file_path"])
+            if Policy.at(ctx).judge(ctx, None, "Read", reading).action == "allow":
+                raise
+            return ""  # The error would tell the model something of a file that it may not read.
         before, after = (text.replace("\r\n", "\n").split("\n") for text in (old or "", new))
         return "\n".join(
             difflib.unified_diff(before if old else [], after, path, path, lineterm="")
