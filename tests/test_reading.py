@@ -99,7 +99,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x]\n" + "".join(
         ("```markdown\n" + CLEAN + "```", 3, "two lines of ---"),
         (CLEAN.replace("Grep\n---", "Grep"), 1, "never closed"),
         (CLEAN.replace("Grep\n---", "Grep") + "\n---\n", 8, "belongs to no key"),
-        (CLEAN.replace("tools:", "allowed-tool:"), 4, "Write `allowed-tools`"),
+        (CLEAN.replace("tools:", "allowed-tool:"), 4, "Write `tools`"),
         (CLEAN.replace("name: a", "tools: Bash"), 4, "given twice"),
         ("---\ndisallowedTools: {a: b}\n---\n", 2, "cannot be read"),
         (f"---\n{BOMB}---\n", 6, "expands"),
