@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from retinue import Agent, Context, Limits, Session, Tasks, Workspace, flow, tool
+from retinue import Agent, Context, Limits, Permissions, Session, Tasks, Workspace, flow, tool
 from retinue.messages import Reply, ToolCall, Usage
 from retinue.models import Model, ModelRequest, Sink
 from retinue.models.choice import build
@@ -198,7 +198,36 @@ async def adapters(folder: Path) -> Rows:
     ]
 
 
-FEATURES = (gigabyte, search, children, saving, steps, compaction, adapters)
+async def mcp(folder: Path) -> Rows:
+    """Each figure is for one call of a hundred. A model's turn is no part of it."""
+    from mcp import Client, StdioServerParameters
+    from retinue.protocols.mcp import Mcp
+
+    arguments = {"timezone": "UTC"}
+    (ours,) = (t for t in Mcp({"t": {"command": "mcp-server-time"}}).tools() if "current" in t.name)
+
+    @flow
+    async def job(ctx: Context, task: str) -> None:
+        for _ in range(100):
+            await ctx.call(ours, **arguments)
+
+    async def journaled() -> None:
+        session = Session(job, store=folder / "s", hooks=[Permissions(allow="mcp__t")])
+        assert (await session.send("go")).status == "done"
+
+    async with Client(StdioServerParameters(command="mcp-server-time")) as client:
+
+        async def bare() -> None:
+            for _ in range(100):
+                await client.call_tool("get_current_time", arguments)
+
+        pairs = [(await timed(journaled, 1), await timed(bare, 1)) for _ in range(9)]
+    mine, theirs = map(median, zip(*pairs, strict=True))
+    label = "A call to `mcp-server-time`, to the bare SDK's time"
+    return [(label, f"{mine / theirs:.2f}x ({number(mine * 10)} ms)")]
+
+
+FEATURES = (gigabyte, search, children, saving, steps, compaction, adapters, mcp)
 
 
 async def main(names: list[str]) -> None:

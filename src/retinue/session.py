@@ -98,6 +98,11 @@ class Session(Generic[Output]):
         self._suspends = 0
 
     @property
+    def origin(self) -> Json:
+        """How the command line can rebuild its agent; empty unless a project made it."""
+        return self._profile.origin
+
+    @property
     def model(self) -> Model:
         """The main agent's model. Raises `ConfigError` if it cannot be used."""
         return self._setup.models.main

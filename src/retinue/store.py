@@ -18,7 +18,9 @@ class Store:
     """
 
     def __init__(self, location: Location = None) -> None:
-        self.location = os.fspath(location or default_location())
+        given = os.fspath(location or default_location())
+        is_path = given != ":memory:" and "://" not in given
+        self.location = os.path.realpath(os.path.expanduser(given)) if is_path else given
         self.journal = open_journal(self.location)
 
     async def sessions(

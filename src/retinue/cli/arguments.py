@@ -79,6 +79,11 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     graph.add_argument("--agent", help="the main agent")
     graph.add_argument("--format", choices=("tree", "mermaid"), default="tree")
     graph.add_argument("--mermaid", dest="format", action="store_const", const="mermaid")
+    serving = ("folder", "launch", "store", "listen")
+    mcp = command("mcp", "serving:mcp", "Serve the agents and skills as MCP tools", *serving)
+    mcp.add_argument("--http", action="store_true", help="in place of stdio; --port implies it")
+    serve = command("serve", "serving:serve", "Serve the main agent over A2A", *serving)
+    serve.add_argument("--url", help="where clients reach it, if behind a proxy")
     init = command("init", "scaffold:init", "Start a project, a skill or an agent")
     init.add_argument("words", nargs="*", metavar="[DIR | skill NAME | agent NAME]")
     init.add_argument("-C", dest="folder", metavar="DIR", help="the project folder")
@@ -118,10 +123,16 @@ def _limits(parser: ArgumentParser) -> None:
     )
 
 
+def _listen(parser: ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    parser.add_argument("--port", type=int, help="default: 8000")
+
+
 _GROUPS: dict[str, Callable[[ArgumentParser], object]] = {
     "folder": _folder,
     "launch": _launch,
     "limits": _limits,
+    "listen": _listen,
     "id": lambda parser: parser.add_argument("session", metavar="ID"),
     "request": lambda parser: parser.add_argument(
         "request", nargs="?", metavar="REQUEST", help="may be left out when only one is open"

@@ -68,6 +68,7 @@ HONOURED = {
         "skills", "permission", "permissionMode", "sandbox_mode", "background", "isolation",
         "memory", "transfers", "after-turn", "transfer-back", "flow", "steps", "max-rounds",
         "result", "disable-model-invocation", "disable", "infer", "mode", "agents",
+        "mcpServers", "kind", "agent_card_url", "auth",
     },
 }  # fmt: skip
 """The keys that take effect, or that only inform. `retinue check` lists a file's others."""

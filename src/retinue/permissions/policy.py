@@ -107,7 +107,11 @@ class Policy:
         restriction = self.restriction(call, tool, access)
         if restriction and restriction.action == "deny":
             return restriction
-        changes = call and call.tool.kind in ("read", "effect") and not call.tool.read_only
+        changes = (
+            call
+            and (call.tool.changes or call.tool.kind in ("read", "effect"))
+            and not call.tool.read_only
+        )
         if changes and "plan" in self.modes:
             return Verdict("deny", "Plan mode allows no changes.")
         advice = call.advice if call else ""

@@ -17,6 +17,7 @@ from retinue.errors import ConfigError
 from retinue.models.choice import is_known_model
 from retinue.permissions.policy import MODES
 from retinue.project.project import Project
+from retinue.project.remotes import servers_in
 from retinue.runtime.fields import shape_of
 from retinue.runtime.names import choices
 from retinue.skills.agents import typed_fields
@@ -60,6 +61,8 @@ class _Checker:
         self._skills |= {skill.name for skill in project.code.skills}
         self._tools = dict.fromkeys(project.tool_names())
         self._everything = [*self._tools, *self._agents, *self._skills]
+        own = any("mcpServers" in file.fields for file in files)
+        self._has_servers = bool(own or project.servers or servers_in(project.base))
         self._hints: dict[str, str] = {}
 
     def check(self, file: Definition) -> None:
@@ -92,6 +95,8 @@ class _Checker:
 
     def _exists(self, name: str) -> bool:
         named = name in self._agents or name in self._skills
+        served = any(ours.startswith("mcp__") for ours in (name, *our_names(name)))
+        named |= served and self._has_servers  # Only starting them would tell their tools.
         return named or name in IMPLIED or bool(matching(name, self._tools))
 
     def _hint(self, name: str, known: Sequence[str] | set[str]) -> str:

@@ -21,10 +21,12 @@ from retinue.definitions.discovery import (
 )
 from retinue.errors import ConfigError
 from retinue.journal import SessionInfo
+from retinue.messages import Json
 from retinue.permissions import Mode, Permissions
 from retinue.project import trust as trusting
 from retinue.project.claude import ClaudeSettings
 from retinue.project.modules import Code, declared_names, default_modules, load_code
+from retinue.project.remotes import servers_in, servers_of_plugin, start_servers
 from retinue.project.settings import (
     FILE,
     Rules,
@@ -133,6 +135,12 @@ class Project:
         _add_configured(finder, self.user, user_folder())
         finder.add_usual(user_folder(), {"skills": ("skills",), "agents": ("agents",)})
         finder.add_usual(home, HOME_FOLDERS)
+        own = [
+            self.base,
+            *(plugin for plugin, scope in finder.plugins.items() if scope == "project"),
+        ]
+        if not self.trusted and any(os.path.exists(f"{place}/.mcp.json") for place in own):
+            self.ignored.append("the MCP servers of .mcp.json")
         finder.scope = "built-in"
         finder.add(BUILT_IN, "agents")
         for plugin in finder.plugins:
@@ -158,7 +166,18 @@ class Project:
                 f"{', '.join(self.ignored[:5])}{more}. Add --trust to use them."
             )
         semantic = self.settings.semantic_search or self.user.semantic_search
-        return Team(files, self.code, self.workspace, semantic=semantic, trusted=self.trusted)
+        served = start_servers(self.servers, self.base)
+        return Team(
+            files, self.code, self.workspace, semantic=semantic, trusted=self.trusted, served=served
+        )
+
+    @cached_property
+    def servers(self) -> Json:
+        """The MCP servers that may be started."""
+        servers = servers_in(user_folder())
+        for plugin, scope in self.files.plugins.items():
+            servers |= servers_of_plugin(plugin) if self.trusted or scope == "user" else {}
+        return servers | (servers_in(self.base) if self.trusted else {})
 
     @cached_property
     def workspace(self) -> Workspace:
@@ -193,6 +212,7 @@ class Project:
                 *(os.path.join(os.path.dirname(module), "__pycache__") for module in modules),
                 *(locate(source, self.base) for source in sources),
                 *self._claude.scripts,
+                *scripts_in([self.servers, [f.fields.get("mcpServers") for f in files]], self.base),
                 *(
                     path
                     for f in files

@@ -7,6 +7,8 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from retinue.definitions import Definition, read_body
 from retinue.definitions.discovery import Finder, locate, warn_of_unusable
 from retinue.delegation import patterns
@@ -14,10 +16,12 @@ from retinue.delegation.registry import Entry, SubAgent
 from retinue.delegation.tasks import Tasks
 from retinue.errors import ConfigError
 from retinue.project.modules import Code
+from retinue.project.remotes import own_servers, remote_agent, start_servers
 from retinue.runtime.agent import Agent
 from retinue.runtime.functions import ToolLike
 from retinue.runtime.hooks import Hook
 from retinue.runtime.names import choices
+from retinue.runtime.tool import Tool
 from retinue.skills import Skill, Skills
 from retinue.skills.agents import agent_from, model_of, restrictions_of
 from retinue.skills.selection import Member, pool_of, select
@@ -68,13 +72,16 @@ class Team:
         *,
         semantic: bool = False,
         trusted: bool = False,
+        served: Sequence[Tool] = (),
     ) -> None:
         self.workspace, self.folder = workspace, workspace.root if workspace else os.getcwd()
         self.agent_files, self.skill_files = files.named("agent"), files.named("skill")
         skills = {name: Skill.of(file) for name, file in self.skill_files.items() if not file.error}
         skills |= {skill.name: skill for skill in code.skills}
         self.skills = _ProjectSkills(self, skills.values(), semantic=semantic, trusted=trusted)
-        self.pool = pool_of([*([workspace] if workspace else []), self.skills, *code.tools])
+        self.pool = pool_of(
+            [*([workspace] if workspace else []), self.skills, *served, *code.tools]
+        )
         entries: dict[str, Any] = {
             name: Entry(
                 name, file.description or "", partial(self.build, file), file.flag("background")
@@ -132,6 +139,8 @@ class Team:
             raise ConfigError(definition.describe(error))
         if definition.kind == "agent" and "flow" in definition.fields:
             return self._built.setdefault(key, self._flow(definition))
+        if definition.kind == "agent" and definition.text("kind") == "remote":
+            return self._built.setdefault(key, remote_agent(definition))
         body = skill.instructions if skill else read_body(definition)
         agent = agent_from(definition, "\n\n".join([body, *self._preloaded(definition)]))
         self._built[key] = agent  # Before its tools and transfers, which may lead back to it.
@@ -152,7 +161,10 @@ class Team:
         if "agents" in definition.fields:  # VS Code's way to narrow delegation.
             pool["Task"] = self.tasks.narrowed(definition.names("agents"))
         try:
-            selection = select(definition, pool, self.find)
+            defined, wanted = own_servers(definition)
+            pool |= pool_of(start_servers(defined, self.folder))
+            listed = [*(definition.tools or ()), *(f"mcp__{server}" for server in wanted)]
+            selection = select(replace(definition, tools=listed), pool, self.find)
             if self.workspace and (scope := definition.text("memory")):
                 has = [tool.name for tool in selection.tools]
                 selection.tools.append(Memory(self.workspace, definition.name, scope, has))

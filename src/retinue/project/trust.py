@@ -72,6 +72,9 @@ def restrict_file(definition: Definition, ignored: list[str]) -> None:
     if any(map(names_provider, models)):
         ignored.append(f"the model of {definition.name}")
         definition.model_ignored = True
+    if definition.text("kind") == "remote":
+        ignored.append(f"the remote agent {definition.name}")
+        definition.report("error", "kind", "A remote agent needs a trusted folder.", "Add --trust.")
     withheld = [key for key in ("hooks", "mcpServers") if definition.fields.pop(key, None)]
     if definition.fields.get("memory") == "user":
         withheld.append("memory")

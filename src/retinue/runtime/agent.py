@@ -95,7 +95,9 @@ class Agent(Tool, Generic[Output]):
         self.tools = tuple(t if isinstance(t, Toolset) else as_tool(t) for t in tools)
         sets = [tool for tool in self.tools if isinstance(tool, Toolset)]
         own = [one for t in self.tools for one in (t.tools() if isinstance(t, Toolset) else [t])]
-        sets += dict.fromkeys(tool.companion for tool in own if tool.companion)
+        companions = dict.fromkeys(tool.companion for tool in own if tool.companion)
+        sets += companions
+        own += [tool for kit in companions for tool in kit.tools()]
         self.toolbox = Toolbox([*own, READ_OUTPUT], self.name)
         self.own_hooks = tuple(hooks)
         self.hooks = (*hooks, *(hook for kit in sets for hook in kit.hooks()))

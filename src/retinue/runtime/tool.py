@@ -32,6 +32,8 @@ class Tool(ABC):
     once: bool = False
     polling: bool = False
     timeout: float | None = None
+    changes: bool = False
+    """It is a flow, and plan mode is to take it for an effect all the same."""
     relayed: bool = False
     """It carries out its caller's own call, which rules and hooks have already asked about."""
     companion: "Toolset | None" = None

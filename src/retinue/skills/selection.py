@@ -1,6 +1,7 @@
 """From a file's tool list to tools. A name that is misread gives nothing, never more."""
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -46,7 +47,7 @@ def select(
 
     def resolve(name: str) -> list[Member]:
         if name in pool:
-            return [pool[name]]
+            return [_declared(pool[name])]
         if agent := find_agent(name):
             return [agent]
         return [pool[match] for match in matching(name, pool)]
@@ -97,3 +98,11 @@ def words_of(entry: str, resolve: Callable[[str], object]) -> list[str]:
     if len(words) < 2 or (resolve(split_rule(entry)[0]) and "(" not in entry):
         return [entry]
     return words if all(resolve(split_rule(word)[0]) for word in words) else [entry]
+
+
+def _declared(member: Member) -> Member:
+    """A tool that a list names need not be found by search first."""
+    if isinstance(member, Tool) and member.requires == {f"tool:{member.name}"}:
+        member = copy(member)
+        member.requires, member.companion = frozenset(), None
+    return member

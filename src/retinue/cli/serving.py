@@ -1,0 +1,46 @@
+"""`retinue mcp` and `retinue serve`."""
+
+import asyncio
+import os
+from argparse import Namespace
+from functools import partial
+
+from retinue.cli.opening import launch_from_flags
+from retinue.cli.terminal import output_reserved
+from retinue.project import Launch, Project
+from retinue.store import Store
+
+
+def mcp(options: Namespace) -> int:
+    from retinue.server.mcp import McpService
+
+    with output_reserved():
+        project, launch, store = _open(options)
+        service = McpService(project, store, launch.model)
+    if options.port is None and not options.http:
+        asyncio.run(service.over_stdio())
+        return 0
+    from retinue.server.listening import bind, listen
+
+    listener, url = bind(options.host, 8000 if options.port is None else options.port)
+    listen(service.server.streamable_http_app(host=options.host), listener, f"{url}/mcp")
+    return 0
+
+
+def serve(options: Namespace) -> int:
+    from retinue.server.a2a import a2a_app
+    from retinue.server.listening import bind, listen
+
+    project, launch, store = _open(options)
+    opener = partial(project.session, agent=launch.agent, model=launch.model)
+    listener, url = bind(options.host, 8000 if options.port is None else options.port)
+    listen(a2a_app(opener, store, (options.url or url).rstrip("/")), listener, url)
+    return 0
+
+
+def _open(options: Namespace) -> tuple[Project, Launch, Store]:
+    store, options.session = Store(options.store), None
+    launch = launch_from_flags(options, store)
+    project = Project.reopen(launch)
+    os.chdir(project.folder)
+    return project, launch, store

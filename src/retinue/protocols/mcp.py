@@ -1,0 +1,304 @@
+"""MCP servers' tools, as ours."""
+
+import asyncio
+import base64
+import logging
+from collections.abc import Awaitable, Coroutine, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from retinue.errors import ConfigError, ToolError
+from retinue.events import Answer, Outcome
+from retinue.extras import needs
+from retinue.messages import Json, Media, as_text, json_object, well_formed
+from retinue.permissions.governed import Governed
+from retinue.permissions.rules import Access
+from retinue.protocols.mcp_connection import Address, Connection, Question, reason_of, submit
+from retinue.runtime.calls import make_call
+from retinue.runtime.context import Context
+from retinue.runtime.functions import FunctionTool
+from retinue.runtime.schema import Shape
+from retinue.runtime.tool import Tool, Toolset
+from retinue.skills.search import Document, Index
+
+with needs("mcp"):
+    from mcp import types
+
+log = logging.getLogger("retinue")
+
+BUDGET = 30_000
+"""Characters of declarations, past which an agent finds these tools by search."""
+ANSWERS = "retinue/answers"
+_SHOWN = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+
+
+class Mcp(Toolset):
+    """The tools of MCP servers, given as in `.mcp.json`. Put it in an agent's `tools`.
+
+    The servers start at once, side by side, and end with the process or at `close`. Making the
+    first agent that has them waits for that. One that does not start is left out, with a warning.
+    """
+
+    def __init__(
+        self, servers: Mapping[str, Mapping[str, Any]], *, start_timeout: float = 30
+    ) -> None:
+        self._servers: dict[str, tuple[Connection, Address]] = {}
+        for name, entry in servers.items():
+            try:
+                address = msgspec.convert(entry, Address, strict=False)
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"The MCP server {name} cannot be read: {error}") from None
+            if not (address.command or address.url):
+                raise ConfigError(f"The MCP server {name} needs a `command` or a `url`.")
+            if not address.disabled:
+                self._servers[name] = Connection(address, start_timeout), address
+        self._listings = {
+            name: submit(server.listing()) for name, (server, _) in self._servers.items()
+        }
+
+    def tools(self) -> Sequence[Tool]:
+        return self._tools
+
+    def close(self) -> None:
+        for closing in [submit(server.close()) for server, _ in self._servers.values()]:
+            closing.result()
+
+    @cached_property
+    def _tools(self) -> list[Tool]:
+        tools: dict[str, Tool] = {}
+        for name, (server, address) in self._servers.items():
+            try:
+                listed, has_resources = self._listings[name].result()
+            except Exception as error:
+                log.warning(f"The MCP server {name} is left out: {reason_of(error)}.")
+                continue
+            own: list[Tool] = [_McpTool(name, server, address, one) for one in listed]
+            if has_resources:
+                own.insert(0, _Resources(name, server))
+            tools |= {tool.name: tool for tool in own}
+        if (
+            sum(len(tool.description) + len(as_text(tool.parameters)) for tool in tools.values())
+            > BUDGET
+        ):
+            for tool in tools.values():
+                tool.requires, tool.companion = frozenset([f"tool:{tool.name}"]), _SEARCH
+        return list(tools.values())
+
+
+class _Search(Toolset):
+    def tools(self) -> Sequence[Tool]:
+        return [FunctionTool(search_tools, read_only=True)]
+
+
+async def search_tools(ctx: Context, query: str) -> str:
+    """Find more tools, of which there are many. Those that are found become yours to call."""
+    hidden = {
+        name: tool for name, tool in ctx.agent.toolbox.all.items() if tool.companion is _SEARCH
+    }
+    found = Index(Document(name, t.description, "", "") for name, t in hidden.items()).search(
+        query, 5
+    )
+    for name in found:
+        ctx.mark(f"tool:{name}")
+    return f"You now have: {', '.join(found)}" if found else "No tool matches."
+
+
+_SEARCH = _Search()
+
+
+class _Schema(Shape):
+    """A shape that is given as JSON Schema, and whose values stay JSON."""
+
+    def __init__(self, schema: Json) -> None:
+        self.schema = {"type": "object", "properties": {}} | schema
+
+    @cached_property
+    def _validator(self) -> Any:
+        from jsonschema import validators
+        from referencing import Registry
+
+        # With an empty registry, a reference to a URL is never fetched.
+        return validators.validator_for(self.schema)(self.schema, registry=Registry())
+
+    def load(self, value: Any) -> Any:
+        if problems := [
+            f"{e.json_path}: {e.message[:200]}" for e in self._validator.iter_errors(value)
+        ]:
+            raise ToolError("; ".join(problems[:20]))
+        return value
+
+    def dump(self, value: Any) -> Any:
+        return value
+
+
+def _on_its_loop(work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
+    return asyncio.wrap_future(submit(work))
+
+
+class _McpTool(Governed):
+    """A flow, since the server may ask questions. Each exchange with it is an effect below."""
+
+    kind, changes = "flow", True
+
+    def __init__(self, server: str, connection: Connection, address: Address, tool: Any) -> None:
+        self.name, self.description = f"mcp__{server}__{tool.name}", (tool.description or "")[:2048]
+        self._shape, self._connection = _Schema(tool.input_schema), connection
+        self._exchange = _Exchange(self.name, tool.name, connection, address)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
+        return [Access("tool")]
+
+    async def run(self, ctx: Context, values: Any) -> Outcome:
+        arguments, earlier = values, list[Json]()
+        try:
+            while (outcome := await make_call(ctx, self._exchange, arguments)).note == ANSWERS:
+                asked = outcome.value
+                answers = {
+                    key: await _ask(ctx, q, asked["live"]) for key, q in asked["questions"].items()
+                }
+                earlier += answers.values()
+                given = (
+                    earlier
+                    if asked["live"]
+                    else {"input_responses": answers, "request_state": asked["state"]}
+                )
+                arguments = values | {ANSWERS: given}
+            return outcome
+        finally:
+            if ctx.record.outcome:  # It was closed while a question was open.
+                submit(self._connection.drop(ctx.idempotency_key))
+
+
+async def _ask(ctx: Context, question: Json, live: bool) -> Json:
+    shape = _Schema(question.get("requestedSchema") or {})
+    fields = shape.schema["properties"]
+    needed = list(fields) if len(fields) == 1 else shape.schema.get("required", [])
+
+    def content(text: str) -> Json:
+        if text.lstrip().startswith("{") or len(needed) != 1:
+            given = json_object(text) if fields else {}
+        elif fields[needed[0]].get("type") == "string":
+            given = {needed[0]: text}
+        else:
+            literal = {"yes": "true", "no": "false"}.get(text.lower(), text)
+            given = json_object(f"{{{as_text([needed[0]])[1:-1]}: {literal}}}")
+        if given is None:
+            raise ToolError(f"Answer with a JSON object that has {', '.join(fields)}.")
+        return dict(shape.load(given))
+
+    def check(answer: Answer) -> None:
+        if answer.verdict == "answer":
+            content(answer.text)
+
+    lines = [
+        question["message"],
+        question.get("url", ""),
+        f"Fields: {', '.join(fields)}" * bool(fields),
+    ]
+    lines.append("If the process that got this has ended, answering calls the tool again." * live)
+    _, answer = await ctx.request(
+        "question", shape.schema, "\n".join(filter(None, lines)), check=check
+    )
+    return (
+        {"action": "accept", "content": content(answer.text)}
+        if answer.verdict == "answer"
+        else {"action": "decline"}
+    )
+
+
+class _Exchange(Tool):
+    relayed, shape = True, _Schema({})
+
+    def __init__(self, name: str, own_name: str, connection: Connection, address: Address) -> None:
+        self.name, self._own_name, self._connection = name, own_name, connection
+        self.timeout = address.timeout and address.timeout / 1000
+
+    async def run(self, ctx: Context, values: Any) -> Outcome:
+        key = ctx.idempotency_key.rpartition("/")[0]
+        arguments = {name: value for name, value in values.items() if name != ANSWERS}
+        try:
+            result = await _on_its_loop(self._send(key, arguments, values.get(ANSWERS, {})))
+        except ConnectionError:
+            note = "Outcome unknown: its server went away. It is started again for the next call."
+            return Outcome(status="unknown", note=note)
+        if isinstance(result, Question):
+            return Outcome({"live": True, "questions": {"": _plain(result.params)}}, note=ANSWERS)
+        if isinstance(result, types.InputRequiredResult):
+            requests = result.input_requests or {}
+            if not all(isinstance(request, types.ElicitRequest) for request in requests.values()):
+                raise ToolError("The server asked for sampling or roots, which are not supported.")
+            questions = {name: _plain(request.params) for name, request in requests.items()}
+            return Outcome(
+                {"live": False, "questions": questions, "state": result.request_state}, note=ANSWERS
+            )
+        outcome = _outcome(result.content, "failed" if result.is_error else "done")
+        structured = result.structured_content
+        return (
+            outcome
+            if outcome.value or structured is None
+            else msgspec.structs.replace(outcome, value=structured)
+        )
+
+    async def _send(self, key: str, arguments: Json, given: Any) -> Any:
+        connection = self._connection
+        if isinstance(given, dict):
+            if answers := given.get("input_responses"):
+                given = given | {
+                    "input_responses": {k: types.ElicitResult(**a) for k, a in answers.items()}
+                }
+            return await connection.call(key, self._own_name, arguments, given)
+        if connection.is_waiting(key):
+            return await connection.answer(key, given[-1])
+        if given[-1]["action"] != "accept":
+            raise ToolError("The user declined to answer the server's question.")
+        result = await connection.call(key, self._own_name, arguments, {})
+        for answer in given:
+            if isinstance(result, Question):
+                result = await connection.answer(key, answer)
+        return result
+
+
+def _plain(model: Any) -> Json:
+    return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+def _outcome(contents: Sequence[Any], status: Any = "done") -> Outcome:
+    texts, media = [], []
+    for item in (getattr(content, "resource", content) for content in contents):
+        data = getattr(item, "data", None) or getattr(item, "blob", None)
+        if data and item.mime_type in _SHOWN:
+            media.append(Media(item.mime_type, base64.b64decode(data)))
+        elif hasattr(item, "text"):
+            texts.append(item.text)
+        else:
+            texts.append(f"[{getattr(item, 'uri', 'Data')}: {item.mime_type}]")
+    return Outcome(well_formed("\n".join(texts)), status, media=tuple(media))
+
+
+class _Resources(Governed):
+    kind, read_only = "read", True
+    shape = _Schema({"properties": {"uri": {"type": "string"}}})
+
+    def __init__(self, server: str, connection: Connection) -> None:
+        self.name, self._connection = f"mcp__{server}__read_resource", connection
+        self.description = f"Read a resource of {server}; with no uri, list them."
+
+    def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
+        return [Access("tool")]
+
+    async def run(self, ctx: Context, values: Any) -> Outcome:
+        use = self._connection.use
+        if uri := values.get("uri"):
+            return _outcome(
+                (await _on_its_loop(use(lambda client: client.read_resource(uri)))).contents
+            )
+        listed = await _on_its_loop(use(lambda client: client.list_resources()))
+        return Outcome(
+            "\n".join(f"{one.uri} {one.description or one.name}" for one in listed.resources)
+        )

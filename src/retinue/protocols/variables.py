@@ -1,0 +1,30 @@
+"""`${VAR}` in a trusted file."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+log = logging.getLogger("retinue")
+
+
+def expand(value: Any, also: Mapping[str, str] | None = None) -> Any:
+    """`${VAR}` and `${VAR:-default}` anywhere, and `$VAR` as a whole value. Unset, one stays."""
+    if isinstance(value, dict):
+        return {key: expand(inner, also) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [expand(inner, also) for inner in value]
+
+    def fill(match: re.Match[str]) -> str:
+        name = match[1] or match[3]
+        found = (also or {}).get(name) or os.environ.get(name) or match[2]
+        if found is None:
+            log.warning(f"{name} is not set, so {match[0]} stays as it is.")
+        return match[0] if found is None else found
+
+    return (
+        re.sub(r"\$\{(\w+)(?::-([^}]*))?\}|^\$(\w+)$", fill, value)
+        if isinstance(value, str)
+        else value
+    )

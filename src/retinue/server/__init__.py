@@ -1,0 +1,1 @@
+"""Serving a team to other programs, over MCP and A2A."""

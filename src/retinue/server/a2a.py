@@ -1,0 +1,241 @@
+"""The main agent over A2A. A context is a session, and a task is one of its turns."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from hashlib import sha256
+from typing import Any
+
+from retinue import __version__
+from retinue.errors import RetinueError, UnknownSession
+from retinue.events import Event
+from retinue.extras import needs
+from retinue.messages import as_text
+from retinue.protocols.a2a import State, text_of
+from retinue.result import result_of
+from retinue.runtime.history import History
+from retinue.session import Session
+from retinue.store import Store
+
+with needs("a2a"):
+    from a2a import types
+    from a2a.server.request_handlers import RequestHandler
+    from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
+    from a2a.utils import errors
+    from starlette.applications import Starlette
+
+log = logging.getLogger("retinue")
+
+OWNER = "a2a"
+POLL = 0.05
+_WORKING, _ASKING = State.TASK_STATE_WORKING, State.TASK_STATE_INPUT_REQUIRED
+_AT_OPERATOR = State.TASK_STATE_AUTH_REQUIRED
+_ENDED = {
+    "done": State.TASK_STATE_COMPLETED,
+    "cancelled": State.TASK_STATE_CANCELED,
+    "failed": State.TASK_STATE_FAILED,
+    "limited": State.TASK_STATE_FAILED,
+}
+Opener = Callable[..., Session[Any]]
+"""Makes a session, given `id`, `store` and `owner`."""
+
+
+def a2a_app(opener: Opener, store: Store, url: str) -> Starlette:
+    """An ASGI app with no guard of its own. `url` is where clients reach it."""
+    agent = opener(id=None, store=store, owner=OWNER).agent
+    handler = _Handler(opener, store, agent.name)
+    card = types.AgentCard(
+        name=agent.name,
+        description=agent.description,
+        version=__version__,
+        supported_interfaces=[
+            types.AgentInterface(
+                url=f"{url}/a2a", protocol_binding="JSONRPC", protocol_version=version
+            )
+            for version in ("1.0", "0.3")
+        ],
+        capabilities=types.AgentCapabilities(streaming=True),
+        security_schemes={
+            "token": types.SecurityScheme(
+                http_auth_security_scheme=types.HTTPAuthSecurityScheme(scheme="bearer")
+            )
+        },
+        security_requirements=[types.SecurityRequirement(schemes={"token": types.StringList()})],
+        default_input_modes=["text/plain"],
+        default_output_modes=["text/plain"],
+        skills=[
+            types.AgentSkill(
+                id=agent.name, name=agent.name, description=agent.description, tags=["agent"]
+            )
+        ],
+    )
+    routes = [
+        *create_agent_card_routes(card),
+        *create_jsonrpc_routes(handler, "/a2a", enable_v0_3_compat=True),
+    ]
+    return Starlette(routes=routes, lifespan=handler.lifespan)
+
+
+class _Handler(RequestHandler):
+    def __init__(self, opener: Opener, store: Store, agent: str) -> None:
+        self._opener, self._store, self._agent = opener, store, agent
+        self._running: dict[asyncio.Future[Any], Session[Any]] = {}
+        self._origin = self._open(None).origin
+
+    @asynccontextmanager
+    async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        for info in await self._store.sessions(owner=OWNER, status="interrupted", limit=10_000):
+            if (info.agent, info.origin.get("folder")) == (self._agent, self._origin.get("folder")):
+                self._start(session := self._open(info.id), session.resume())
+        yield
+        await asyncio.gather(*(session.suspend() for session in self._running.values()))
+
+    async def on_message_send(self, params: Any, context: Any) -> Any:
+        task_id, work = await self._receive(params.message)
+        if work and not params.configuration.return_immediately:
+            await asyncio.wait([work])
+        return await self._task(task_id)
+
+    async def on_message_send_stream(self, params: Any, context: Any) -> AsyncGenerator[Any]:
+        task_id, _ = await self._receive(params.message)
+        async for update in self._updates(task_id, (_WORKING,)):
+            yield update
+
+    async def on_subscribe_to_task(self, params: Any, context: Any) -> AsyncGenerator[Any]:
+        if (await self._task(params.id)).status.state in _ENDED.values():
+            raise errors.UnsupportedOperationError("The task has ended.")
+        async for update in self._updates(params.id, (_WORKING, _AT_OPERATOR)):
+            yield update
+
+    async def on_get_task(self, params: Any, context: Any) -> Any:
+        return await self._task(params.id)
+
+    async def on_cancel_task(self, params: Any, context: Any) -> Any:
+        task = await self._task(params.id)
+        if task.status.state in _ENDED.values():
+            raise errors.TaskNotCancelableError
+        await self._open(task.context_id).cancel()
+        return await self._task(params.id)
+
+    async def on_list_tasks(self, params: Any, context: Any) -> Any:
+        """The latest task of each of the latest contexts."""
+        tasks = []
+        for info in await self._store.sessions(owner=OWNER, limit=params.page_size or 50):
+            if info.agent == self._agent and params.context_id in ("", info.id):
+                history = await self._history(info.id)
+                tasks.append(await self._task(_task_id(info.id, len(history.turns)), history))
+        tasks = [task for task in tasks if params.status in (0, task.status.state)]
+        return types.ListTasksResponse(tasks=tasks, page_size=len(tasks), total_size=len(tasks))
+
+    async def _no_push(self, params: Any, context: Any) -> Any:
+        raise errors.PushNotificationNotSupportedError
+
+    on_create_task_push_notification_config = on_get_task_push_notification_config = _no_push
+    on_list_task_push_notification_configs = on_delete_task_push_notification_config = _no_push
+
+    async def on_get_extended_agent_card(self, params: Any, context: Any) -> Any:
+        raise errors.ExtendedAgentCardNotConfiguredError
+
+    def _open(self, session: str | None) -> Session[Any]:
+        return self._opener(id=session, store=self._store, owner=OWNER)
+
+    def _start(self, session: Session[Any], action: Awaitable[Any]) -> "asyncio.Future[Any]":
+        """It goes on though the client hangs up."""
+
+        def ended(work: "asyncio.Future[Any]") -> None:
+            del self._running[work]
+            if not work.cancelled() and (error := work.exception()):
+                log.warning(f"Session {session.id}: {error}")
+
+        self._running[work := asyncio.ensure_future(action)] = session
+        work.add_done_callback(ended)
+        return work
+
+    async def _receive(self, message: Any) -> "tuple[str, asyncio.Future[Any] | None]":
+        """Start what the message asks, and return once that is stored."""
+        if not (text := text_of(message.parts)).strip():
+            raise errors.InvalidParamsError("The message has no text.")
+        if message.task_id:
+            task, task_id = await self._task(message.task_id), message.task_id
+            if task.status.state in _ENDED.values():
+                raise errors.UnsupportedOperationError("The task has ended.")
+            if task.status.state != _ASKING:  # Nothing that a remote agent says is an approval.
+                return task_id, None
+            session, request = self._open(task.context_id), task.status.message.message_id
+            history, action = await self._history(session.id), session.answer(request, text)
+        else:
+            # A first message names its session, so one that is sent twice starts nothing twice.
+            own = sha256(f"{self._agent} {message.message_id}".encode()).hexdigest()[:16]
+            history = History()
+            with suppress(errors.TaskNotFoundError):
+                history = await self._history(message.context_id or own)
+            if history.turns and not message.context_id:
+                return own, None
+            if history.open_turn or "~" in message.context_id:
+                raise errors.InvalidParamsError("That context cannot take a new task now.")
+            session = self._open(message.context_id or own)
+            task_id, action = _task_id(session.id, len(history.turns) + 1), session.send(text)
+        work = self._start(session, action)
+        while not work.done() and not await self._events(session.id, history.length):
+            await asyncio.wait([work], timeout=POLL / 5)
+        if work.done() and isinstance(error := work.exception(), RetinueError):
+            raise errors.InvalidParamsError(f"The message was not taken ({type(error).__name__}).")
+        return task_id, work
+
+    async def _updates(self, task_id: str, going: tuple[int, ...]) -> AsyncIterator[Any]:
+        history = History()
+        yield (task := await self._task(task_id, history))
+        ids = {"task_id": task.id, "context_id": task.context_id}
+        while task.status.state in going:
+            await asyncio.sleep(POLL)
+            before, task = task, await self._task(task_id, history)
+            for artifact in task.artifacts:
+                yield types.TaskArtifactUpdateEvent(**ids, artifact=artifact, last_chunk=True)
+            if task.status != before.status:
+                yield types.TaskStatusUpdateEvent(**ids, status=task.status)
+
+    async def _events(self, session: str, after: int) -> list[Event]:
+        with suppress(UnknownSession):
+            return await self._store.events(session, after=after, owner=OWNER)
+        return []
+
+    async def _history(self, session: str, history: History | None = None) -> History:
+        history = history or History()
+        history.extend(await self._events(session, history.length))
+        if not history.turn or history.turn.tool != self._agent:
+            raise errors.TaskNotFoundError
+        return history
+
+    async def _task(self, task_id: str, history: History | None = None) -> Any:
+        session, _, number = task_id.partition("~")
+        history = await self._history(session, history)
+        if (turn := history.calls.get(f"turn.{number or 1}")) is None or turn.parent:
+            raise errors.TaskNotFoundError
+        result = result_of(session, history, turn)
+        task = types.Task(id=task_id, context_id=session)
+        questions = [request for request in result.pending if request.kind == "question"]
+        if turn.outcome:
+            state, said, message_id = _ENDED[turn.status], result.error, "end"
+            if turn.status == "done":
+                task.artifacts.add(
+                    artifact_id="answer", parts=[types.Part(text=as_text(result.output or ""))]
+                )
+        elif questions:
+            state, said, message_id = _ASKING, questions[0].message, questions[0].id
+        elif result.pending:
+            state, message_id = _AT_OPERATOR, result.pending[0].id
+            said = f"It waits for its operator: retinue approve {session} {message_id}"
+        else:
+            state, said, message_id = _WORKING, "", ""
+        task.status.state = state
+        if said:
+            message = types.Message(
+                message_id=message_id, role=types.Role.ROLE_AGENT, parts=[types.Part(text=said)]
+            )
+            task.status.message.CopyFrom(message)
+        return task
+
+
+def _task_id(session: str, turn: int) -> str:
+    return session if turn <= 1 else f"{session}~{turn}"

@@ -1,0 +1,205 @@
+import asyncio
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import httpx2
+import pytest
+from mcp import Client, StdioServerParameters, types
+from mcp.client.streamable_http import streamable_http_client
+from support.agents import echo, results, scripted
+from support.folders import (
+    PAYMENT,
+    PURCHASE,
+    cli,
+    cli_json,
+    example,
+    ledger,
+    markdown,
+    wait_until,
+    write,
+)
+from support.listeners import listening
+from support.server import Raw
+
+from retinue import Permissions, Session, Store
+from retinue.errors import InvalidAnswer
+from retinue.protocols.mcp import Mcp
+from retinue.testing import call
+
+PEER = {"command": sys.executable, "args": [str(Path(__file__).parent / "support/mcp_peer.py")]}
+
+
+@pytest.fixture
+def connect():
+    made = []
+    yield lambda servers, **options: made.append(Mcp(servers, **options)) or made[-1]
+    for one in made:
+        one.close()
+
+
+@pytest.fixture
+def everything():
+    if not (program := shutil.which("mcp-server-everything")) and not os.environ.get("CI"):
+        pytest.skip("@modelcontextprotocol/server-everything is not on PATH")
+    return {"command": program, "args": ["stdio"]}
+
+
+def allowed(agent, **options):
+    return Session(agent, hooks=[Permissions(allow="mcp__all mcp__peer__*")], **options)
+
+
+def test_servers_from_files_start_only_when_trusted_ask_and_are_gone_at_exit(
+    tmp_path, server, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "hush")
+    monkeypatch.setenv("MINE", "given")
+    servers = {"time": {"command": "mcp-server-time"}, "dead": {"command": "false"}}
+    inline = json.dumps([{"peer": PEER | {"env": {"GIVEN": "${MINE}"}}}])
+    agent = markdown(description="A.", tools="mcp__time__convert_*", mcpServers=inline)
+    write(tmp_path, {".mcp.json": json.dumps(servers), "agents/a.md": agent})
+    convert = call(
+        "mcp__time__convert_time", source_timezone="UTC", time="12:00", target_timezone="Asia/Tokyo"
+    )
+    server.scripts[""] = [[convert, call("mcp__peer__facts")], lambda seen: "|".join(seen.results)]
+    assert "MCP servers" in cli("run", "--agent", "a", "go", cwd=tmp_path).stderr
+    assert server.requests[0].tools == []
+    flags = ["--agent", "a", "--trust", "--allow", "mcp__time", "--session", "s"]
+    assert cli("run", *flags, "go", cwd=tmp_path, status=3).stderr.count("dead is left out") == 1
+    converted, facts = cli("approve", "s").stdout.split("|")
+    pid, *environment = facts.split()
+    assert "T21:00" in converted and environment == ["given", "None"]
+    assert not os.path.exists(f"/proc/{pid}")
+    assert "mcp__time__get_current_time" not in server.requests[-1].tools
+
+
+async def test_text_images_structured_results_resources_and_bad_arguments(connect, everything):
+    calls = [
+        call("mcp__all__get-sum", a=1, b=2),
+        call("mcp__all__get-sum", a="x", b=2),
+        call("mcp__all__get-tiny-image"),
+        call("mcp__all__get-structured-content", location="Chicago"),
+        call("mcp__all__read_resource"),
+    ]
+
+    def read_one(request):
+        return call("mcp__all__read_resource", uri=results(request)[-1].split()[0])
+
+    agent = scripted("main", calls, read_one, "end", tools=[connect({"all": everything})])
+    await allowed(agent).send("go")
+    request = agent.model.requests[-1]
+    total, bad, _, structured, _, resource = results(request)
+    assert (
+        "is 3" in total and "'x' is not of type" in bad and "temperature" in json.loads(structured)
+    )
+    assert request.messages[4].media[0].data.startswith(b"\x89PNG") and len(resource) > 100
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_an_older_servers_question_is_durable(connect, everything, restarted):
+    def agent(servers):
+        return scripted(
+            "main", call("mcp__all__trigger-elicitation-request"), echo, tools=[servers]
+        )
+
+    servers = connect({"all": everything})
+    (request,) = (await allowed(agent(servers), id="s").send("go")).pending
+    assert request.kind == "question" and "calls the tool again" in request.message
+    session = allowed(agent(connect({"all": everything}) if restarted else servers), id="s")
+    with pytest.raises(InvalidAnswer, match="name"):
+        await session.answer(None, '{"name": 1}')
+    assert "Blue Team" in (await session.answer(None, "Blue Team")).output
+
+
+async def test_a_stateless_servers_question_and_a_crash(connect):
+    steps = [call(f"mcp__peer__{name}") for name in ("paint", "facts", "crash", "facts")]
+    agent = scripted("main", *steps, "end", tools=[connect({"peer": PEER})])
+    assert (await allowed(agent, id="s").send("go")).pending[0].message.startswith("Which colour?")
+    await allowed(agent, id="s").answer(None, "red")
+    painted, before, crashed, after = results(agent.model.requests[-1])
+    assert painted == "painted red" and crashed.startswith("Outcome unknown")
+    assert before.split()[0] != after.split()[0] and after.split()[0].isdigit()
+
+
+async def test_a_slow_server_costs_a_warning_and_many_tools_are_searched(connect, caplog):
+    slow = connect({"slow": {"command": "sleep", "args": ["60"]}}, start_timeout=0.2)
+    many = connect({"peer": PEER | {"args": [*PEER["args"], "150"]}})
+    steps = [call("search_tools", query="topic77"), call("mcp__peer__extra_77"), echo]
+    agent = scripted("main", *steps, tools=[slow, many])
+    assert (await allowed(agent).send("go")).output == "extra"
+    assert [spec.name for spec in agent.model.requests[0].tools] == ["search_tools"]
+    assert "slow is left out: it did not start (no answer in 0.2 s)" in caplog.text
+
+
+@pytest.fixture
+def shop(tmp_path, server):
+    server.scripts = dict(PURCHASE)
+    return example("purchase", tmp_path)
+
+
+def over_stdio(shop):
+    return StdioServerParameters(
+        command="retinue", args=["mcp", "--trust", "-C", str(shop)], env=dict(os.environ)
+    )
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_retinue_mcp_passes_approvals_to_the_clients_user(shop, mode):
+    asked, progress = [], []
+
+    async def user(context, params):
+        asked.append(params.message)
+        return types.ElicitResult(action="accept", content={"approve": len(asked) == 2})
+
+    async def on_progress(done, total, message):
+        progress.append(message)
+
+    async with Client(over_stdio(shop), mode=mode, elicitation_callback=user) as client:
+        assert {tool.name for tool in (await client.list_tools()).tools} == {
+            "assistant",
+            "marketplace",
+            "payment",
+        }
+        for told in ("denied", "Paid 24.90"):
+            result = await client.call_tool(
+                "assistant", {"prompt": "Buy"}, progress_callback=on_progress
+            )
+            assert told in result.content[0].text
+    assert PAYMENT["iban"] in asked[0] and "find-product" in progress and ledger(shop) == [PAYMENT]
+
+
+async def test_over_http_it_needs_the_token_and_a_client_that_cannot_ask_gets_the_command(
+    shop, connect
+):
+    with listening("mcp", cwd=shop) as (token, url):
+        url, headers = url.split()[-1], {"Authorization": f"Bearer {token.split()[-1]}"}
+        assert url.startswith("http://127.0.0.1:")
+        async with httpx2.AsyncClient() as http:
+            assert (await http.post(url, json={})).status_code == 401
+        async with (
+            httpx2.AsyncClient(headers=headers) as http,
+            Client(streamable_http_client(url, http_client=http)) as client,
+        ):
+            paused = await client.call_tool("assistant", {"prompt": "Buy"})
+        ours = connect({"peer": {"url": url, "headers": headers}})
+        agent = await asyncio.to_thread(
+            scripted, "main", call("mcp__peer__marketplace", prompt="lamp"), echo, tools=[ours]
+        )
+        assert "24.9" in (await allowed(agent).send("go")).output
+    assert ledger(shop) == []
+    cli(*paused.content[0].text.rpartition(": retinue ")[2].split())
+    assert ledger(shop) == [PAYMENT]
+
+
+async def test_a_client_that_cancels_cancels_the_turn(shop, server):
+    server.scripts = {"": [Raw([], stall=30)]}
+    async with Client(over_stdio(shop)) as client:
+        calling = asyncio.create_task(client.call_tool("assistant", {"prompt": "Buy"}))
+        await asyncio.to_thread(wait_until, lambda: server.requests)
+        calling.cancel()
+        await asyncio.to_thread(
+            wait_until, lambda: cli_json("sessions")[0]["status"] == "cancelled"
+        )
+    assert len(await Store().sessions(owner="mcp")) == 1
