@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from retinue.errors import ContextOverflow, ModelError
-from retinue.events import Compacted
+from retinue.events import Compacted, Outcome
 from retinue.messages import Message, Reply, ToolMessage, UserMessage, wrapped
 from retinue.models import ModelRequest
 from retinue.models.base import tokens_in
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook, NextRequest
+from retinue.runtime.hooks import Hook, NextRequest, NextTurn
 from retinue.runtime.requests import ask_aside
 
 FULL, KEPT, CHUNK = 0.8, 0.2, 0.5
@@ -26,6 +26,14 @@ INSTRUCTIONS = (
 
 class Compaction(Hook):
     """It is outermost, so that what users' hooks do to a request is done to the shorter one."""
+
+    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+        if prompt != "/compact" or ctx.record.parent:
+            return await proceed(ctx, prompt)
+        request = ModelRequest("", tuple(ctx.thread.messages))
+        if request.messages and await compact(ctx, request, ctx.model.window or LONG, 0) != request:
+            return Outcome("The conversation was replaced by a summary.")
+        return Outcome("There is nothing to compact.")
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         if request.aside:
@@ -56,10 +64,12 @@ def _size(request: ModelRequest, measured: int) -> int:
     return request.size() if measured or len(messages) > 1 else 0
 
 
-async def compact(ctx: Context, request: ModelRequest, window: int) -> ModelRequest:
+async def compact(
+    ctx: Context, request: ModelRequest, window: int, kept: float = KEPT
+) -> ModelRequest:
     """The request with a shorter history; the same one if there is nothing to shorten."""
     messages = request.messages
-    cut = _cut(messages, window * KEPT)
+    cut = _cut(messages, window * kept)
     if not any(isinstance(message, Reply) for message in messages[: cut + 1]) or (
         cut == 1 and ctx.thread.measured
     ):
@@ -120,5 +130,7 @@ def _kept(ctx: Context, later: Sequence[Message], window: int) -> Iterator[str]:
         yield f"Your tasks that are still running: {', '.join(running)}."
     for text in texts:
         brief = brief.replace(text, "")
-    if len(brief) < window // 2 and not any(message.text == ctx.record.brief for message in later):
+    if 0 < len(brief) < window // 2 and not any(
+        message.text == ctx.record.brief for message in later
+    ):
         yield f"The present request was:\n{brief}"

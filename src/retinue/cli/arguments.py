@@ -30,6 +30,12 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     run = command("run", "turns:run", "Run one user turn", "folder", "launch", "store", "json")
     run.add_argument("prompt", nargs="*", metavar="PROMPT", help="default: standard input")
     run.add_argument("--session", metavar="ID", help="start or continue this session")
+    chat = command("chat", "chat:chat", "Talk at the terminal", "folder", "launch", "store")
+    which = chat.add_mutually_exclusive_group()
+    which.add_argument("--session", metavar="ID", help="start or continue this session")
+    which.add_argument(
+        "--continue", dest="last", action="store_true", help="reopen this folder's latest session"
+    )
 
     settling = ("id", "request", "store", "json")
     approve = command("approve", "turns:approve", "Approve a request, and go on", *settling)

@@ -1,6 +1,7 @@
 """The tree of agents and calls, and the answer, as they grow."""
 
 import sys
+import time
 from collections.abc import Iterable
 
 from rich.console import Console, ConsoleOptions, Group, RenderResult
@@ -47,14 +48,14 @@ class LiveView:
 
     def print_tree(self) -> None:
         if self._tree.turns and self._tree.turns[-1].children:
-            self._console.print(Group(*(_line(*row) for row in self._rows()), Text()))
+            self._console.print(Group(*(tree_line(*row) for row in self._rows()), Text()))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         height = max(console.height - 2, 4)
         latest = "".join(self._answer)[-height * console.width :]
         answer = list(Text(inert(latest)).wrap(console, console.width)) if latest else []
         rows = self._rows()[-max(height - len(answer), height // 3) :]
-        yield from (_line(*row) for row in rows)
+        yield from (tree_line(*row) for row in rows)
         yield from answer[len(rows) - height :]
         self._spinner.update(text=Text(one_line(self._retry, console.width - 4), "yellow"))
         yield self._spinner
@@ -63,11 +64,13 @@ class LiveView:
         return list(tree_lines(self._tree.turns[-1])) if self._tree.turns else []
 
 
-def _line(branches: str, node: Node) -> Text:
+def tree_line(branches: str, node: Node) -> Text:
+    seconds = (node.finished or time.time()) - node.started
     return Text.assemble(
         (branches, "dim"),
         (f"{SIGNS.get(node.status, '✗')} ", COLOURS.get(node.status, "red")),
         (one_line(node.name, 60), "bold" if node.kind in ("turn", "agent") else ""),
+        (f" {seconds:.0f}s" * (seconds >= 1), "cyan"),
         (f" {details(node)}", "dim"),
         no_wrap=True,
         overflow="ellipsis",

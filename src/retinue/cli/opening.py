@@ -79,8 +79,16 @@ def open_project(launch: Launch, *, may_ask: bool) -> Project:
 def open_session(
     launch: Launch, session: str | None, store: Store, *, may_ask: bool = False
 ) -> Session[Any]:
+    return session_in(enter_project(launch, may_ask=may_ask), launch, session, store)
+
+
+def enter_project(launch: Launch, *, may_ask: bool) -> Project:
     project = open_project(launch, may_ask=may_ask and at_terminal())
     os.chdir(project.folder)  # Tools then see the same folder, whichever command runs them.
+    return project
+
+
+def session_in(project: Project, launch: Launch, session: str | None, store: Store) -> Session[Any]:
     return project.session(
         id=session,
         store=store,

@@ -7,12 +7,12 @@ import signal
 import sys
 import termios
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from retinue.cli.asking import Action, approve_with, dialogue
 from retinue.cli.drawing import commands_for, describe
 from retinue.cli.opening import launch_from_flags, open_session, stored_launch
 from retinue.cli.terminal import ask, at_terminal, complain, output_reserved, print_json, say
@@ -27,7 +27,6 @@ from retinue.store import Store
 
 EXIT = {"done": 0, "failed": 1, "cancelled": 1, "paused": 3, "limited": 4}
 MAX_PROMPT = 2**24
-Action = Callable[[Session[Any]], Awaitable[Result[Any]]]
 
 
 def run(options: Namespace) -> int:
@@ -52,7 +51,7 @@ def run(options: Namespace) -> int:
 def approve(options: Namespace) -> int:
     changes = None if options.args is None else _changes(options.args)
     always = options.allow or options.always
-    return _go_on(options, lambda session: _approve(session, options.request, changes, always))
+    return _go_on(options, lambda session: approve_with(session, options.request, changes, always))
 
 
 def deny(options: Namespace) -> int:
@@ -82,17 +81,6 @@ def _changes(text: str) -> Json:
     if (changes := json_object(text)) is None:
         raise ConfigError("""Give the arguments as a JSON object, such as '{"price": 20}'.""")
     return changes
-
-
-async def _approve(
-    session: Session[Any], request_id: str | None, changes: Json | None, always: bool | str = False
-) -> Result[Any]:
-    """The arguments that are not named stay as they were."""
-    if changes is not None:
-        matches = [r for r in await session.pending() if request_id in (None, r.id)]
-        if len(matches) == 1:
-            request_id, changes = matches[0].id, matches[0].arguments | changes
-    return await session.approve(request_id, changes, always=always)
 
 
 def _go_on(options: Namespace, action: Action) -> int:
@@ -198,27 +186,10 @@ def _choose(request: Request) -> Action | None:
     """Ask at the terminal. None leaves the request for later."""
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead answers nothing.
     complain(describe(request))
-    if request.kind == "question":
-        text = ask("Your answer (empty for later): ")
-        return (lambda session: session.answer(request.id, text)) if text else None
-    always = f"[s]ession: {', '.join(request.grant)}, " * bool(request.grant)
-    question = {
-        "approval": f"Approve? [y]es, {always}[n]o, [e]dit, [l]ater: ",
-        "unknown-outcome": "Run it again? [y]es, [n]o, [a]nswer with its result, [l]ater: ",
-    }[request.kind]
-    while True:
-        match ask(question).lower(), request.kind:
-            case "y" | "yes", _:
-                return lambda session: session.approve(request.id)
-            case "s" | "session", "approval" if request.grant:
-                return lambda session: session.approve(request.id, always=True)
-            case "n" | "no", _:
-                return partial(Session.deny, request=request.id, reason=ask("Why (optional)? "))
-            case "e" | "edit", "approval":
-                if (changes := json_object(ask("Arguments to change, as JSON: "))) is not None:
-                    return partial(_approve, request_id=request.id, changes=changes)
-                complain("""That is not a JSON object, such as {"price": 20}.""")
-            case "a" | "answer", "unknown-outcome":
-                return partial(Session.answer, request=request.id, text=ask("Its result: "))
-            case "l" | "later", _:
-                return None
+    talk = dialogue(request)
+    try:
+        question = next(talk)
+        while True:
+            question = talk.send(ask(question))
+    except StopIteration as ended:
+        return cast(Action | None, ended.value)
