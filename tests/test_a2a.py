@@ -212,3 +212,41 @@ def test_two_processes_are_killed_and_the_answer_completes_the_task_once(tmp_pat
     assert (far / "effects").read_text() == "red" and len(
         cli_json("sessions", "--owner", "a2a")
     ) == 1
+
+
+async def test_a_message_that_is_sent_twice_counts_once(tmp_path, server):
+    ask = call("AskUserQuestion", questions=[{"question": "Which?"}])
+    server.scripts[""] = ["first", ask, ask, "second"]
+    with listening("serve", cwd=tmp_path) as lines:
+        async with httpx.AsyncClient(headers=BEARER) as http:
+            config = ClientConfig(streaming=False, httpx_client=http)
+            client = await create_client(lines[-1].split()[-1], config)
+
+            async def twice(request):
+                return [e.task for _ in "12" async for e in client.send_message(request)]
+
+            assert [t.id for t in await twice(message("a", context_id="c"))] == ["c", "c"]
+            assert [t.id for t in await twice(message("b", context_id="c"))] == ["c~2", "c~2"]
+            _, task = await twice(message("blue", task_id="c~2"))
+    assert task.status.state == State.TASK_STATE_INPUT_REQUIRED and len(server.requests) == 3
+
+
+async def test_keys_stay_out_of_errors_and_a_wait_for_the_far_operator_is_told(
+    tmp_path, server, caplog
+):
+    shop, server.scripts = example("purchase", tmp_path), dict(PURCHASE)
+
+    def asking(url, token):
+        remote = RemoteAgent("far", url, headers={"Authorization": f"Bearer {token}\n"})
+        return Session(scripted("main", call("far", context="Buy"), echo, tools=[remote])).send(
+            "go"
+        )
+
+    with listening("serve", cwd=shop) as lines:
+        url = f"{lines[-1].split()[-1]}?key=hush"
+        refused = (await asking(url, "hush")).output
+        assert "HTTP 401" in refused and "hush" not in refused
+        buying = asyncio.create_task(asking(url, TOKEN))
+        await asyncio.to_thread(wait_until, lambda: "retinue approve" in caplog.text)
+        await asyncio.to_thread(cli, "approve", cli_json("sessions", "--owner", "a2a")[0]["id"])
+        assert "Paid 24.90" in (await buying).output

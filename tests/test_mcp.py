@@ -18,6 +18,7 @@ from support.folders import (
     example,
     ledger,
     markdown,
+    start,
     wait_until,
     write,
 )
@@ -203,3 +204,25 @@ async def test_a_client_that_cancels_cancels_the_turn(shop, server):
             wait_until, lambda: cli_json("sessions")[0]["status"] == "cancelled"
         )
     assert len(await Store().sessions(owner="mcp")) == 1
+
+
+def test_a_bad_entry_costs_a_warning_and_sigterm_ends_the_servers(tmp_path, server):
+    stubborn = {"command": "sh", "args": ["-c", "echo $$ >pid; mcp-server-time; sleep 60"]}
+    servers = {"bad": {"args": 1}, "off": {"disabled": True}, "ok": stubborn | {"env": {"N": 1}}}
+    write(tmp_path, {".mcp.json": json.dumps(servers)})
+    with start("serve", "--trust", "--port", 0, cwd=tmp_path) as process:
+        assert "bad cannot be read" in process.stderr.readline()
+        url = next(line for line in process.stderr if line.startswith("Listening")).split()[-1]
+        assert httpx2.get(f"{url}/a2a").status_code == 401
+        process.terminate()
+    assert not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text().strip()}")
+
+
+async def test_only_an_earlier_calls_session_goes_on(shop, server):
+    server.scripts = {"": ["one", "two"]}
+    async with Client(over_stdio(shop)) as client:
+        assert (await client.call_tool("assistant", {"prompt": "a", "session": "typo"})).is_error
+        first = await client.call_tool("assistant", {"prompt": "a", "session": ""})
+        session = first.content[1].text.split()[-1]
+        second = await client.call_tool("assistant", {"prompt": "b", "session": session})
+    assert second.content[0].text == "two"

@@ -107,12 +107,17 @@ class Session(Generic[Output]):
         """The main agent's model. Raises `ConfigError` if it cannot be used."""
         return self._setup.models.main
 
-    async def send(self, prompt: str, media: Sequence[Media] = ()) -> Result[Output]:
-        """Give the agent a message, and return when the session is at rest."""
+    async def send(
+        self, prompt: str, media: Sequence[Media] = (), *, key: str | None = None
+    ) -> Result[Output]:
+        """Give the agent a message, and return when the session is at rest.
+
+        A message whose `key` the session has had starts nothing, and gives the first one's result.
+        """
         if not isinstance(prompt, str) or not prompt.strip():
             raise ConfigError(f"The prompt must be some text, not {prompt!r}.")
         self._check_model()
-        return await self._advance(Send(_token(), well_formed(prompt), tuple(media)))
+        return await self._advance(Send(key or _token(), well_formed(prompt), tuple(media)))
 
     async def approve(
         self,
@@ -144,9 +149,14 @@ class Session(Generic[Output]):
     async def deny(self, request: str | None = None, reason: str = "") -> Result[Output]:
         return await self._settle(request, Answer(_token(), "", "deny", well_formed(reason or "")))
 
-    async def answer(self, request: str | None, text: str) -> Result[Output]:
-        """Answer a question, or supply the result of a call whose outcome is unknown."""
-        return await self._settle(request, Answer(_token(), "", "answer", well_formed(text)))
+    async def answer(
+        self, request: str | None, text: str, *, key: str | None = None
+    ) -> Result[Output]:
+        """Answer a question, or supply the result of a call whose outcome is unknown.
+
+        `key` is stored as the answer's token, by which its sender can tell that it counted.
+        """
+        return await self._settle(request, Answer(key or _token(), "", "answer", well_formed(text)))
 
     async def resume(self) -> Result[Output]:
         """Go on after a crash, a suspend, a provider's failure or a limit that is now raised."""

@@ -1,5 +1,6 @@
 """MCP servers and remote agents, as files name them."""
 
+import logging
 import os
 from collections.abc import Mapping
 from string import Template
@@ -12,6 +13,8 @@ from retinue.messages import Json
 from retinue.protocols.variables import expand
 from retinue.runtime.agent import Agent
 from retinue.runtime.tool import Tool
+
+log = logging.getLogger("retinue")
 
 FILE = ".mcp.json"
 
@@ -51,11 +54,16 @@ def _unwrapped(table: Any, source: str) -> Json:
 def start_servers(servers: Json, folder: str) -> list[Tool]:
     if not servers:
         return []
-    from retinue.protocols.mcp import Mcp
+    from retinue.protocols.mcp import Mcp, address_of
 
-    given = expand(servers, {"CLAUDE_PROJECT_DIR": folder})
-    placed = {name: {"cwd": folder} | e if isinstance(e, dict) else e for name, e in given.items()}
-    return list(Mcp(placed).tools())
+    usable = {}
+    for name, entry in expand(servers, {"CLAUDE_PROJECT_DIR": folder}).items():
+        try:
+            address_of(name, entry)
+            usable[name] = {"cwd": folder} | entry
+        except ConfigError as error:
+            log.warning(f"{error} It is left out until you mend it in {FILE} or `mcpServers`.")
+    return list(Mcp(usable).tools())
 
 
 def own_servers(definition: Definition) -> tuple[Json, list[str]]:

@@ -1,6 +1,7 @@
 """A remote A2A agent. Its task's id is in the journal, so recovery reattaches to that task."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -8,10 +9,11 @@ from hashlib import sha256
 from typing import Any
 
 from retinue.delegation.flows import Flow
-from retinue.errors import ToolError
+from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome, TextDelta
 from retinue.extras import needs
 from retinue.messages import Json, as_text
+from retinue.protocols.variables import checked_headers
 from retinue.runtime.context import Context
 from retinue.runtime.functions import FunctionTool
 
@@ -22,16 +24,23 @@ with needs("a2a"):
     from a2a.utils.errors import A2AError
     from google.protobuf.json_format import MessageToDict
 
+log = logging.getLogger("retinue")
+
 CARD = "/.well-known/agent-card.json"
 POLL, PATIENCE, LONGEST = 0.25, 120, 7 * 86_400
 """Seconds: between looks at a task, for a server to come back, and for a task to end."""
 State = types.TaskState
+_AT_OPERATOR = State.TASK_STATE_AUTH_REQUIRED
 _ENDS: dict[int, Any] = {
     State.TASK_STATE_COMPLETED: "done",
     State.TASK_STATE_FAILED: "failed",
     State.TASK_STATE_REJECTED: "failed",
     State.TASK_STATE_CANCELED: "cancelled",
 }
+
+
+class _Unreachable(ToolError):
+    pass
 
 
 class RemoteAgent(Flow[str]):
@@ -45,8 +54,12 @@ class RemoteAgent(Flow[str]):
         description: str = "",
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._card_url = httpx.URL(url if url.endswith(".json") else url.rstrip("/") + CARD)
-        self._headers = dict(headers or {})
+        try:
+            card = httpx.URL(url.strip())
+        except httpx.InvalidURL:
+            raise ConfigError(f"The URL of the remote agent {name} cannot be read.") from None
+        path = card.path if card.path.endswith(".json") else card.path.rstrip("/") + CARD
+        self._card_url, self._headers = card.copy_with(path=path), checked_headers(headers or {})
         self._send_tool = FunctionTool(self._send, name="a2a_send")
         self._follow_tool = FunctionTool(
             self._follow, name="a2a_follow", read_only=True, timeout=LONGEST
@@ -93,7 +106,14 @@ class RemoteAgent(Flow[str]):
             headers=self._headers, timeout=httpx.Timeout(30, read=300)
         ) as http:
             origin = str(url.copy_with(raw_path=b"/"))
-            card = await A2ACardResolver(http, origin, url.raw_path.decode()).get_agent_card()
+            try:
+                card = await A2ACardResolver(http, origin, url.raw_path.decode()).get_agent_card()
+            except A2AClientError as error:  # Its text holds the URL, which may hold a key.
+                status = getattr(error, "status_code", None)
+                why = f"HTTP {status}" if status else type(error.__cause__).__name__
+                raise _Unreachable(
+                    f"Its card could not be read from {url.host} ({why}). Check its URL and `auth`."
+                ) from None
             for target in (httpx.URL(interface.url) for interface in card.supported_interfaces):
                 if self._headers and (target.scheme, target.host) != (url.scheme, url.host):
                     raise ToolError(
@@ -127,7 +147,7 @@ class RemoteAgent(Flow[str]):
         self, ctx: Context, task: str, conversation: str, answered: str | None
     ) -> Json:
         """Until the task ends, or has a question other than the one that was `answered`."""
-        last_heard = time.monotonic()
+        last_heard, told = time.monotonic(), None
         while True:
             try:
                 async with self._client(streaming=True) as (client, streams):
@@ -136,17 +156,20 @@ class RemoteAgent(Flow[str]):
                         last_heard = time.monotonic()
                         if (stands := _standing(found)) and stands.get("id", "") != answered:
                             return stands
+                        if found.status.state == _AT_OPERATOR and found.status != told:
+                            told = found.status
+                            log.warning(f"Waiting for {self.name}. {text_of(told.message.parts)}")
                         if streams and not stands:
                             await _relay(ctx, client, task)
                             last_heard = time.monotonic()
                         await asyncio.sleep(POLL / 10 if streams and not stands else POLL)
-            except (A2AClientError, httpx.TransportError):
+            except (_Unreachable, A2AClientError, httpx.TransportError):
                 if time.monotonic() - last_heard > PATIENCE:
                     raise
                 await asyncio.sleep(POLL * 4)
 
     async def _cancel(self, task: str) -> None:
-        with suppress(A2AError, httpx.HTTPError, TimeoutError):
+        with suppress(ToolError, A2AError, httpx.HTTPError, TimeoutError):
             async with asyncio.timeout(1.5), self._client(streaming=False) as (client, _):
                 await client.cancel_task(types.CancelTaskRequest(id=task))
 
@@ -161,6 +184,8 @@ async def _relay(ctx: Context, client: Client, task: str) -> None:
             states = (event.task.status.state, event.status_update.status.state)
             if any(state in _ENDS or state == State.TASK_STATE_INPUT_REQUIRED for state in states):
                 return
+            if event.status_update.status.state == _AT_OPERATOR:
+                break
     await asyncio.sleep(POLL)
 
 

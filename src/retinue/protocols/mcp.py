@@ -16,6 +16,7 @@ from retinue.messages import Json, Media, as_text, json_object, well_formed
 from retinue.permissions.governed import Governed
 from retinue.permissions.rules import Access
 from retinue.protocols.mcp_connection import Address, Connection, Question, reason_of, submit
+from retinue.protocols.variables import checked_headers
 from retinue.runtime.calls import make_call
 from retinue.runtime.context import Context
 from retinue.runtime.functions import FunctionTool
@@ -46,13 +47,7 @@ class Mcp(Toolset):
     ) -> None:
         self._servers: dict[str, tuple[Connection, Address]] = {}
         for name, entry in servers.items():
-            try:
-                address = msgspec.convert(entry, Address, strict=False)
-            except msgspec.ValidationError as error:
-                raise ConfigError(f"The MCP server {name} cannot be read: {error}") from None
-            if not (address.command or address.url):
-                raise ConfigError(f"The MCP server {name} needs a `command` or a `url`.")
-            if not address.disabled:
+            if not (address := address_of(name, entry)).disabled:
                 self._servers[name] = Connection(address, start_timeout), address
         self._listings = {
             name: submit(server.listing()) for name, (server, _) in self._servers.items()
@@ -85,6 +80,17 @@ class Mcp(Toolset):
             for tool in tools.values():
                 tool.requires, tool.companion = frozenset([f"tool:{tool.name}"]), _SEARCH
         return list(tools.values())
+
+
+def address_of(name: str, entry: Any) -> Address:
+    try:
+        address = msgspec.convert(entry, Address, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The MCP server {name} cannot be read: {error}.") from None
+    if not (address.command or address.url or address.disabled):
+        raise ConfigError(f"The MCP server {name} needs a `command` or a `url`.")
+    address.headers = checked_headers(address.headers)
+    return address
 
 
 class _Search(Toolset):

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from retinue.errors import ToolError
 from retinue.extras import needs
-from retinue.messages import Json
+from retinue.messages import Json, as_text
 
 with needs("mcp"):
     import httpx2
@@ -33,8 +33,8 @@ class Address(Struct):
 
     type: str = ""
     command: str = ""
-    args: list[str] = []
-    env: dict[str, str] = {}
+    args: list[str | int] = []
+    env: dict[str, str | int | bool] = {}
     cwd: str | None = None
     url: str = ""
     headers: dict[str, str] = {}
@@ -212,7 +212,10 @@ class Connection:
                 debug = os.environ.get("RETINUE_DEBUG")
                 errors = sys.stderr if debug else stack.enter_context(open(os.devnull, "w"))  # noqa: SIM115
                 program = StdioServerParameters(
-                    command=address.command, args=address.args, env=address.env, cwd=address.cwd
+                    command=address.command,
+                    args=[as_text(word) for word in address.args],
+                    env={name: as_text(value) for name, value in address.env.items()},
+                    cwd=address.cwd,
                 )
                 transport = stdio_client(program, errors)
             elif address.type == "sse":

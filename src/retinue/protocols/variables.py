@@ -1,10 +1,12 @@
-"""`${VAR}` in a trusted file."""
+"""What a trusted file takes from the environment."""
 
 import logging
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from retinue.errors import ConfigError
 
 log = logging.getLogger("retinue")
 
@@ -28,3 +30,11 @@ def expand(value: Any, also: Mapping[str, str] | None = None) -> Any:
         if isinstance(value, str)
         else value
     )
+
+
+def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """An HTTP client would quote a bad value, which is often a key, in its error."""
+    for name, value in headers.items():
+        if not (value.isascii() and value.strip().isprintable()):
+            raise ConfigError(f"The header {name} has a line break or a character beyond ASCII.")
+    return {name: value.strip() for name, value in headers.items()}

@@ -49,7 +49,7 @@ class Driver:
             if turn and (interrupted or (retry and turn.outcome and turn.turn.resumable)):
                 run.record(TurnReopened(path=turn.path))
             self._take_mail()
-            if isinstance(post, Send) and (left := run.history.open_turn):
+            if isinstance(post, Send) and self._is_new(post) and (left := run.history.open_turn):
                 self._make_way(left)
             if post:
                 self._deliver(post)
@@ -117,6 +117,8 @@ class Driver:
                 run.record(Answered(post, path=request.path))
                 run.wake(request.id)
         elif isinstance(post, Send):
+            if not self._is_new(post):
+                return
             if history.turn and (history.open_turn or history.queue):
                 run.record(
                     MessageQueued(post.prompt, post.token, post.media, path=history.turn.path)
@@ -132,6 +134,9 @@ class Driver:
             while history.open_turn or history.queue:
                 turn = history.open_turn or self._start_turn(next(iter(history.queue.values())))
                 run.stop(turn, CANCELLED)
+
+    def _is_new(self, sent: Send) -> bool:
+        return sent.token not in self.run.history.turns and sent.token not in self.run.history.queue
 
     def _start_turn(self, sent: Send) -> CallRecord:
         path = f"turn.{len(self.run.history.turns) + 1}"

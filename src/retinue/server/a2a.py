@@ -9,7 +9,7 @@ from typing import Any
 
 from retinue import __version__
 from retinue.errors import RetinueError, UnknownSession
-from retinue.events import Event
+from retinue.events import Answered, Event
 from retinue.extras import needs
 from retinue.messages import as_text
 from retinue.protocols.a2a import State, text_of
@@ -153,29 +153,36 @@ class _Handler(RequestHandler):
         return work
 
     async def _receive(self, message: Any) -> "tuple[str, asyncio.Future[Any] | None]":
-        """Start what the message asks, and return once that is stored."""
+        """Start what the message asks, unless it came before, and return once that is stored."""
         if not (text := text_of(message.parts)).strip():
             raise errors.InvalidParamsError("The message has no text.")
+        key = sha256(f"{self._agent} {message.message_id}".encode()).hexdigest()[:16]
+        if not message.message_id:
+            raise errors.InvalidParamsError("The message has no id.")
         if message.task_id:
             task, task_id = await self._task(message.task_id), message.task_id
+            stored = await self._events(task.context_id, 0)
+            if any(isinstance(e, Answered) and e.answer.token == key for e in stored):
+                return task_id, None
             if task.status.state in _ENDED.values():
                 raise errors.UnsupportedOperationError("The task has ended.")
             if task.status.state != _ASKING:  # Nothing that a remote agent says is an approval.
                 return task_id, None
             session, request = self._open(task.context_id), task.status.message.message_id
-            history, action = await self._history(session.id), session.answer(request, text)
+            history, action = (
+                await self._history(session.id),
+                session.answer(request, text, key=key),
+            )
         else:
-            # A first message names its session, so one that is sent twice starts nothing twice.
-            own = sha256(f"{self._agent} {message.message_id}".encode()).hexdigest()[:16]
-            history = History()
+            session, history = self._open(message.context_id or key), History()
             with suppress(errors.TaskNotFoundError):
-                history = await self._history(message.context_id or own)
-            if history.turns and not message.context_id:
-                return own, None
-            if history.open_turn or "~" in message.context_id:
+                history = await self._history(session.id)
+            if key in history.turns:
+                return _task_id(session.id, list(history.turns).index(key) + 1), None
+            if history.open_turn or "~" in session.id:
                 raise errors.InvalidParamsError("That context cannot take a new task now.")
-            session = self._open(message.context_id or own)
-            task_id, action = _task_id(session.id, len(history.turns) + 1), session.send(text)
+            task_id = _task_id(session.id, len(history.turns) + 1)
+            action = session.send(text, key=key)
         work = self._start(session, action)
         while not work.done() and not await self._events(session.id, history.length):
             await asyncio.wait([work], timeout=POLL / 5)

@@ -4,7 +4,9 @@ import hmac
 import logging
 import os
 import secrets
+import signal
 import socket
+import sys
 from typing import Any
 
 from retinue.errors import ConfigError
@@ -56,4 +58,6 @@ def listen(app: Any, listener: socket.socket, url: str) -> None:
         log.warning(f"Token: {(token := secrets.token_urlsafe(24))}")
     log.warning(f"Listening on {url}")
     config = uvicorn.Config(guarded(app, token), log_level="warning", timeout_graceful_shutdown=2)
+    # uvicorn raises the signal again once it has stopped. An exit lets child processes be ended.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     uvicorn.Server(config).run([listener])

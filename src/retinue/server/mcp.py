@@ -70,10 +70,12 @@ class McpService:
             )
         request, _, waiting = (params.request_state or "").partition(" ")
         try:
+            if earlier := waiting or str(arguments.get("session") or ""):
+                await self._store.info(earlier, owner=OWNER)
             session = self._project.session(
                 agent=self._tools[params.name][0],
                 model=self._model,
-                id=waiting or arguments.get("session"),
+                id=earlier or None,
                 store=self._store,
                 owner=OWNER,
             )
@@ -111,6 +113,7 @@ class McpService:
             )
             lines.append(f"Paused. {_form(request)['message']}\nThe user can go on with: {command}")
         told = _told("\n".join(filter(None, lines)), result.status not in ("done", "paused"))
+        told.content.append(types.TextContent(text=f"session: {result.session}"))
         told.structured_content = {
             key: data[key] for key in ("session", "status", "output", "pending")
         }
