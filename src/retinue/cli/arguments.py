@@ -88,7 +88,9 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     serving = ("folder", "launch", "store", "listen")
     mcp = command("mcp", "serving:mcp", "Serve the agents and skills as MCP tools", *serving)
     mcp.add_argument("--http", action="store_true", help="in place of stdio; --port implies it")
-    serve = command("serve", "serving:serve", "Serve the main agent over A2A", *serving)
+    serve = command(
+        "serve", "serving:serve", "Serve the web console, the HTTP API and A2A", *serving
+    )
     serve.add_argument("--url", help="where clients reach it, if behind a proxy")
     init = command("init", "scaffold:init", "Start a project, a skill or an agent")
     init.add_argument("words", nargs="*", metavar="[DIR | skill NAME | agent NAME]")

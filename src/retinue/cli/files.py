@@ -6,17 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from msgspec.structs import asdict
-
 from retinue.cli.terminal import complain, output_reserved, print_json, print_table, say
 from retinue.definitions import Definition, Problem
 from retinue.definitions.discovery import Finder, locate
 from retinue.definitions.strict import departures
 from retinue.errors import ConfigError
-from retinue.messages import Json
 from retinue.models.choice import is_known_model
 from retinue.project import Project
-from retinue.project.check import cross_check
+from retinue.project.check import cross_check, row_of
 from retinue.project.settings import read_settings
 from retinue.runtime.names import choices
 from retinue.skills import Skill, Skills
@@ -25,7 +22,7 @@ from retinue.skills import Skill, Skills
 def list_(options: Namespace) -> int:
     files = _files(options)
     if options.json:
-        print_json([_row(file) for file in files])
+        print_json([row_of(file) for file in files])
     elif files:
         rows = [(file.kind, file.name, _summary(file)) for file in files]
         print_table([("KIND", "NAME", "DESCRIPTION"), *rows])
@@ -44,7 +41,7 @@ def search(options: Namespace) -> int:
     skills = Skills(map(Skill.of, usable), semantic=semantic)
     found = [s.definition for s in skills.search(" ".join(options.query), options.n, every=True)]
     if options.json:
-        print_json([_row(file) for file in found])
+        print_json([row_of(file) for file in found])
     elif found:
         print_table([(file.name, file.description or "") for file in found])
     else:
@@ -63,7 +60,7 @@ def check(options: Namespace) -> int:
         files = [*files, *_settings_problems(project)]
     counts = Counter(problem.severity for file in files for problem in file.problems)
     if options.json:
-        print_json([_row(file) for file in files])
+        print_json([row_of(file) for file in files])
     else:
         lines = [
             f"{_short(file.path)}:{problem.line}: {problem.severity}: {problem}"
@@ -119,15 +116,3 @@ def _summary(file: Definition) -> str:
 
 def _short(path: str) -> str:
     return path.removeprefix(os.getcwd().rstrip("/") + "/")
-
-
-def _row(file: Definition) -> Json:
-    return {
-        "kind": file.kind,
-        "name": file.name,
-        "description": file.description,
-        "tools": file.tools,
-        "model": file.model,
-        "path": file.path,
-        "problems": [asdict(problem) for problem in file.problems],
-    }

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from argparse import Namespace
-from functools import partial
 
 from retinue.cli.opening import launch_from_flags
 from retinue.cli.terminal import output_reserved
@@ -20,21 +19,23 @@ def mcp(options: Namespace) -> int:
     if options.port is None and not options.http:
         asyncio.run(service.over_stdio())
         return 0
-    from retinue.server.listening import bind, listen
+    from retinue.server.listening import bind, guarded, listen, token_from
 
     listener, url = bind(options.host, 8000 if options.port is None else options.port)
-    listen(service.server.streamable_http_app(host=options.host), listener, f"{url}/mcp")
+    app = service.server.streamable_http_app(host=options.host)
+    listen(guarded(app, url, token_from("RETINUE_TOKEN", "Token")), listener, f"{url}/mcp")
     return 0
 
 
 def serve(options: Namespace) -> int:
-    from retinue.server.a2a import a2a_app
     from retinue.server.listening import bind, listen
+    from retinue.server.serving import whole_app
+    from retinue.server.site import Site
 
     project, launch, store = _open(options)
-    opener = partial(project.session, agent=launch.agent, model=launch.model)
+    site = Site(project, store, agent=launch.agent, model=launch.model)
     listener, url = bind(options.host, 8000 if options.port is None else options.port)
-    listen(a2a_app(opener, store, (options.url or url).rstrip("/")), listener, url)
+    listen(whole_app(site, (options.url or url).rstrip("/")), listener, url)
     return 0
 
 

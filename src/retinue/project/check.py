@@ -9,11 +9,14 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
 
+from msgspec.structs import asdict
+
 from retinue.definitions import Definition, Problem
 from retinue.definitions.dialects import our_names, split_rule
 from retinue.definitions.framing import Unreadable, frame, read_text
 from retinue.definitions.keys import HONOURED
 from retinue.errors import ConfigError
+from retinue.messages import Json
 from retinue.models.choice import is_known_model
 from retinue.permissions.policy import MODES
 from retinue.project.project import Project
@@ -204,3 +207,15 @@ def _check_twins(files: Sequence[Definition]) -> None:
                 break
         for word in rarest:
             holders[file.kind, word].append(number)
+
+
+def row_of(file: Definition) -> Json:
+    return {
+        "kind": file.kind,
+        "name": file.name,
+        "description": file.description,
+        "tools": file.tools,
+        "model": file.model,
+        "path": file.path,
+        "problems": [asdict(problem) for problem in file.problems],
+    }

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,8 @@ class Code:
     skills: list[Skill] = field(default_factory=list)
     hooks: list[Hook] = field(default_factory=list)
     sub_agents: list[Agent[Any] | SubAgent] = field(default_factory=list)
+    deps: Callable[[str | None], Any] | None = None
+    """Builds a session's `deps` from its owner."""
     files: list[str] = field(default_factory=list)
     """Every module that loading them imported."""
 
@@ -44,6 +47,7 @@ def load_code(paths: list[str]) -> Code:
     for path in paths:
         module = import_file(path)
         code.hooks += getattr(module, "HOOKS", ())
+        code.deps = getattr(module, "DEPS", code.deps)
         for value in vars(module).values():
             if isinstance(value, Skill) and value not in code.skills:
                 code.skills.append(value)

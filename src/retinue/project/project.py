@@ -281,6 +281,8 @@ class Project:
             self.launch, agent=agent or self.settings.agent or self.user.agent, model=model
         )
         hooks = [*self.permissions(main.name), *self.code.hooks, *options.pop("hooks", ())]
+        if self.code.deps and "deps" not in options:
+            options["deps"] = self.code.deps(options.get("owner"))
         return Session(
             main,
             model=model,

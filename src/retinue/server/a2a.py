@@ -1,9 +1,8 @@
 """The main agent over A2A. A context is a session, and a task is one of its turns."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -15,17 +14,16 @@ from retinue.messages import as_text
 from retinue.protocols.a2a import State, text_of
 from retinue.result import result_of
 from retinue.runtime.history import History
+from retinue.server.site import Site
 from retinue.session import Session
-from retinue.store import Store
 
 with needs("a2a"):
     from a2a import types
     from a2a.server.request_handlers import RequestHandler
     from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
     from a2a.utils import errors
-    from starlette.applications import Starlette
+    from starlette.routing import Route
 
-log = logging.getLogger("retinue")
 
 OWNER = "a2a"
 POLL = 0.05
@@ -37,14 +35,12 @@ _ENDED = {
     "failed": State.TASK_STATE_FAILED,
     "limited": State.TASK_STATE_FAILED,
 }
-Opener = Callable[..., Session[Any]]
-"""Makes a session, given `id`, `store` and `owner`."""
 
 
-def a2a_app(opener: Opener, store: Store, url: str) -> Starlette:
-    """An ASGI app with no guard of its own. `url` is where clients reach it."""
-    agent = opener(id=None, store=store, owner=OWNER).agent
-    handler = _Handler(opener, store, agent.name)
+def a2a_routes(site: Site, url: str) -> list[Route]:
+    """They have no guard of their own. `url` is where clients reach the server."""
+    agent = site.new().agent
+    handler = _Handler(site, agent.name)
     card = types.AgentCard(
         name=agent.name,
         description=agent.description,
@@ -70,26 +66,15 @@ def a2a_app(opener: Opener, store: Store, url: str) -> Starlette:
             )
         ],
     )
-    routes = [
+    return [
         *create_agent_card_routes(card),
         *create_jsonrpc_routes(handler, "/a2a", enable_v0_3_compat=True),
     ]
-    return Starlette(routes=routes, lifespan=handler.lifespan)
 
 
 class _Handler(RequestHandler):
-    def __init__(self, opener: Opener, store: Store, agent: str) -> None:
-        self._opener, self._store, self._agent = opener, store, agent
-        self._running: dict[asyncio.Future[Any], Session[Any]] = {}
-        self._origin = self._open(None).origin
-
-    @asynccontextmanager
-    async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        for info in await self._store.sessions(owner=OWNER, status="interrupted", limit=10_000):
-            if (info.agent, info.origin.get("folder")) == (self._agent, self._origin.get("folder")):
-                self._start(session := self._open(info.id), session.resume())
-        yield
-        await asyncio.gather(*(session.suspend() for session in self._running.values()))
+    def __init__(self, site: Site, agent: str) -> None:
+        self._site, self._store, self._agent = site, site.host.store, agent
 
     async def on_message_send(self, params: Any, context: Any) -> Any:
         task_id, work = await self._receive(params.message)
@@ -122,7 +107,11 @@ class _Handler(RequestHandler):
         """The latest task of each of the latest contexts."""
         tasks = []
         for info in await self._store.sessions(owner=OWNER, limit=params.page_size or 50):
-            if info.agent == self._agent and params.context_id in ("", info.id):
+            if (
+                self._site.has(info)
+                and info.agent == self._agent
+                and params.context_id in ("", info.id)
+            ):
                 history = await self._history(info.id)
                 tasks.append(await self._task(_task_id(info.id, len(history.turns)), history))
         tasks = [task for task in tasks if params.status in (0, task.status.state)]
@@ -137,20 +126,8 @@ class _Handler(RequestHandler):
     async def on_get_extended_agent_card(self, params: Any, context: Any) -> Any:
         raise errors.ExtendedAgentCardNotConfiguredError
 
-    def _open(self, session: str | None) -> Session[Any]:
-        return self._opener(id=session, store=self._store, owner=OWNER)
-
-    def _start(self, session: Session[Any], action: Awaitable[Any]) -> "asyncio.Future[Any]":
-        """It goes on though the client hangs up."""
-
-        def ended(work: "asyncio.Future[Any]") -> None:
-            del self._running[work]
-            if not work.cancelled() and (error := work.exception()):
-                log.warning(f"Session {session.id}: {error}")
-
-        self._running[work := asyncio.ensure_future(action)] = session
-        work.add_done_callback(ended)
-        return work
+    def _open(self, session: str) -> Session[Any]:
+        return self._site.new(session, OWNER)
 
     async def _receive(self, message: Any) -> "tuple[str, asyncio.Future[Any] | None]":
         """Start what the message asks, unless it came before, and return once that is stored."""
@@ -169,10 +146,7 @@ class _Handler(RequestHandler):
             if task.status.state != _ASKING:  # Nothing that a remote agent says is an approval.
                 return task_id, None
             session, request = self._open(task.context_id), task.status.message.message_id
-            history, action = (
-                await self._history(session.id),
-                session.answer(request, text, key=key),
-            )
+            action = session.answer(request, text, key=key)
         else:
             session, history = self._open(message.context_id or key), History()
             with suppress(errors.TaskNotFoundError):
@@ -183,12 +157,11 @@ class _Handler(RequestHandler):
                 raise errors.InvalidParamsError("That context cannot take a new task now.")
             task_id = _task_id(session.id, len(history.turns) + 1)
             action = session.send(text, key=key)
-        work = self._start(session, action)
-        while not work.done() and not await self._events(session.id, history.length):
-            await asyncio.wait([work], timeout=POLL / 5)
-        if work.done() and isinstance(error := work.exception(), RetinueError):
-            raise errors.InvalidParamsError(f"The message was not taken ({type(error).__name__}).")
-        return task_id, work
+        try:
+            return task_id, await self._site.host.start(session, action)
+        except RetinueError as error:
+            why = type(error).__name__
+            raise errors.InvalidParamsError(f"The message was not taken ({why}).") from None
 
     async def _updates(self, task_id: str, going: tuple[int, ...]) -> AsyncIterator[Any]:
         history = History()
@@ -209,6 +182,9 @@ class _Handler(RequestHandler):
 
     async def _history(self, session: str, history: History | None = None) -> History:
         history = history or History()
+        with suppress(UnknownSession):
+            if not (history.length or self._site.has(await self._store.info(session))):
+                raise errors.TaskNotFoundError
         history.extend(await self._events(session, history.length))
         if not history.turn or history.turn.tool != self._agent:
             raise errors.TaskNotFoundError

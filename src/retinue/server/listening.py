@@ -3,39 +3,79 @@
 import hmac
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
 import sys
-from typing import Any
+from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 from retinue.errors import ConfigError
 from retinue.extras import needs
 
 with needs("server"):
     import uvicorn
+    from starlette.datastructures import Headers
     from starlette.middleware.body_limit import RequestBodyLimitMiddleware
     from starlette.responses import PlainTextResponse
-    from starlette.types import ASGIApp, Receive, Scope, Send
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger("retinue")
 
 MAX_BODY = 4 * 2**20
 
 
-def guarded(app: ASGIApp, token: str) -> ASGIApp:
-    """No page can send the token unless it knows it, so this also stops cross-site requests."""
-    expected = f"Bearer {token}".encode()
-    limited = RequestBodyLimitMiddleware(app, max_body_size=MAX_BODY)
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_POLICY = (
+    "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"no-referrer"),
+]
+
+
+def token_from(variable: str, label: str) -> str:
+    """It leaves the environment, so no child process gets it. A new one is printed."""
+    if not (token := os.environ.pop(variable, "").strip()):
+        log.warning(f"{label}: {(token := secrets.token_urlsafe(24))}")
+    return token
+
+
+def guarded(
+    app: ASGIApp, url: str, token: str, lesser: Mapping[str, str | None] | None = None
+) -> ASGIApp:
+    """`lesser` maps a path to another token that opens it, or to None if it needs none."""
+    limited, own = RequestBodyLimitMiddleware(app, max_body_size=MAX_BODY), urlsplit(url)
+
+    def refusal(path: str, headers: Headers) -> tuple[str, int] | None:
+        host = headers.get("host", "")
+        if own.hostname in _LOOPBACK and re.sub(r":\d+$|[][]", "", host) not in _LOOPBACK:
+            return "That Host is not this server's. Behind a proxy, give --url.", 421
+        if (origin := headers.get("origin")) and origin.partition("//")[2] not in (
+            host,
+            own.netloc,
+        ):
+            return "Requests from other sites are refused.", 403
+        if (other := (lesser or {}).get(path, token)) is None:
+            return None
+        given = headers.get("authorization", "").encode()
+        if any(hmac.compare_digest(given, f"Bearer {one}".encode()) for one in (token, other)):
+            return None
+        return "A bearer token is needed.", 401
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        given = dict(scope.get("headers", ())).get(b"authorization", b"")
-        if scope["type"] == "lifespan" or hmac.compare_digest(given, expected):
-            return await limited(scope, receive, send)
-        refusal = PlainTextResponse(
-            "A bearer token is needed.", 401, {"WWW-Authenticate": "Bearer"}
-        )
-        await refusal(scope, receive, send)
+        async def with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        if scope["type"] != "lifespan" and (why := refusal(scope["path"], Headers(scope=scope))):
+            refused = PlainTextResponse(*why, {"WWW-Authenticate": "Bearer"})
+            return await refused(scope, receive, send)
+        await limited(scope, receive, with_headers)
 
     return guard
 
@@ -43,7 +83,7 @@ def guarded(app: ASGIApp, token: str) -> ASGIApp:
 def bind(host: str, port: int) -> tuple[socket.socket, str]:
     try:
         listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            (host, port), backlog=2048, family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except (OSError, OverflowError) as error:
         raise ConfigError(
@@ -52,12 +92,9 @@ def bind(host: str, port: int) -> tuple[socket.socket, str]:
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
-def listen(app: Any, listener: socket.socket, url: str) -> None:
-    """The token is `$RETINUE_TOKEN`, else a new one, which is printed."""
-    if not (token := os.environ.pop("RETINUE_TOKEN", "").strip()):
-        log.warning(f"Token: {(token := secrets.token_urlsafe(24))}")
+def listen(app: ASGIApp, listener: socket.socket, url: str) -> None:
     log.warning(f"Listening on {url}")
-    config = uvicorn.Config(guarded(app, token), log_level="warning", timeout_graceful_shutdown=2)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     # uvicorn raises the signal again once it has stopped. An exit lets child processes be ended.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     uvicorn.Server(config).run([listener])

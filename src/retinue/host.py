@@ -1,0 +1,139 @@
+"""Sessions that run in the background of a server, whoever is or is not watching."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from retinue.errors import RetinueError, UnknownSession
+from retinue.events import Event, ModelReplied, Request, Retrying, TextDelta
+from retinue.journal import SessionInfo
+from retinue.result import Result
+from retinue.session import Session
+from retinue.store import Location, Store
+
+log = logging.getLogger("retinue")
+
+POLL = 0.25
+"""Seconds between a reader's looks for what other processes have stored."""
+BACKLOG = 1000
+"""Events that wait for one reader. Past that it misses deltas, and reads on from the store."""
+EVERY = 10**9
+
+
+class Host:
+    """Enter it with `async with`: that resumes interrupted sessions, and leaving suspends them.
+
+    `reopen` rebuilds a stored session, or returns None for one that is not this application's.
+    """
+
+    def __init__(
+        self, reopen: Callable[[SessionInfo], Session[Any] | None], store: Store | Location = None
+    ) -> None:
+        self._reopen = reopen
+        self.store = store if isinstance(store, Store) else Store(store)
+        self._running: dict[asyncio.Task[None], Session[Any]] = {}
+        self._readers: dict[str, set[asyncio.Queue[Event]]] = {}
+        self._writing: dict[Session[Any], dict[str, list[Event]]] = {}
+
+    async def __aenter__(self) -> Self:
+        for info in await self.store.sessions(status="interrupted", limit=EVERY):
+            try:
+                if session := self._reopen(info):
+                    await self.start(session, session.resume())
+            except RetinueError as error:
+                log.warning(f"Session {info.id} was not resumed: {error}")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*(session.suspend() for session in self._running.values()))
+        await asyncio.gather(*self._running)
+
+    async def open(self, session: str, *, owner: str | None = None) -> Session[Any]:
+        if (found := self._reopen(await self.store.info(session, owner=owner))) is None:
+            raise UnknownSession(f"There is no session {session} here.")
+        return found
+
+    async def start(
+        self, session: Session[Any], action: Awaitable[Result[Any]]
+    ) -> "asyncio.Future[Result[Any]]":
+        """Return once the action is stored, with its future; or raise why it was refused."""
+        stored = asyncio.Event()
+        # The relay is scheduled first, so it listens before the work's first step.
+        relay = asyncio.create_task(self._relay(session, lambda: work, stored))
+        work = asyncio.ensure_future(action)
+        self._running[relay] = session
+        relay.add_done_callback(self._running.pop)
+        await stored.wait()
+        if work.done():
+            work.result()
+        return work
+
+    async def requests(self, *, owner: str | None = None) -> list[tuple[SessionInfo, Request]]:
+        """The open requests of the latest thousand sessions that wait, and of those that run."""
+        return [
+            (info, request)
+            for status in ("paused", "running")
+            for info in await self.store.sessions(owner=owner, status=status, limit=1000)
+            for request in await self.store.pending(info.id)
+        ]
+
+    async def events(
+        self, session: str, *, after: int = 0, owner: str | None = None
+    ) -> AsyncIterator[Event]:
+        """The events above `after`, the text that is being written, and all that follows."""
+        live: asyncio.Queue[Event] = asyncio.Queue()
+        for running, paths in self._writing.items():
+            for path, deltas in paths.items() if running.id == session else ():
+                text = "".join(getattr(delta, "text", "") for delta in deltas)
+                live.put_nowait(TextDelta(text, path=path, time=deltas[-1].time))
+        readers = self._readers.setdefault(session, set())
+        readers.add(live)
+        replied: dict[str, float] = {}
+        event: Event | None = None
+        try:
+            while True:
+                if event is None or event.seq > after + 1:
+                    batch = await self.store.events(session, after=after, owner=owner)
+                elif event.seq:
+                    batch = [event] * (event.seq > after)
+                else:
+                    batch = [event] * (event.time > replied.get(event.path, 0))
+                for one in batch:
+                    after = one.seq or after
+                    if isinstance(one, ModelReplied):
+                        replied[one.path] = one.time
+                    yield one
+                event = None
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL):
+                        event = await live.get()
+        finally:
+            readers.discard(live)
+            if not readers:
+                del self._readers[session]
+
+    async def _relay(
+        self,
+        session: Session[Any],
+        work: Callable[[], Awaitable[Result[Any]]],
+        stored: asyncio.Event,
+    ) -> None:
+        writing = self._writing.setdefault(session, {})
+        try:
+            async for event in session.stream(work()):
+                stored.set()
+                if isinstance(event, TextDelta):
+                    writing.setdefault(event.path, []).append(event)
+                elif isinstance(event, ModelReplied | Retrying):
+                    writing.pop(event.path, None)
+                for reader in self._readers.get(session.id, ()):
+                    if reader.qsize() < BACKLOG:
+                        reader.put_nowait(event)
+        except Exception as error:
+            if stored.is_set():
+                log.warning(f"Session {session.id}: {error}")
+        finally:
+            stored.set()
+            self._writing.pop(session, None)

@@ -1,0 +1,192 @@
+"""The HTTP API. It has no guard of its own: `listening.guarded` or your own service adds that."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from hashlib import sha256
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from retinue import __version__, errors
+from retinue.extras import needs
+from retinue.graph import draw
+from retinue.journal import StoredStatus
+from retinue.messages import Json
+from retinue.server.site import Site
+from retinue.server.views import call_view, session_view
+from retinue.session import Session
+
+with needs("server"):
+    from fastapi import FastAPI, Header, HTTPException, Query, Request
+    from fastapi.exceptions import RequestValidationError
+    from fastapi.responses import Response, StreamingResponse
+    from pydantic import BaseModel
+
+MAX_STREAMS = 1000
+Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=200)]
+Position = Annotated[int, Header(alias="Last-Event-ID", ge=0, le=2**40)]
+_STATUSES = (
+    (errors.UnknownSession | errors.UnknownRequest, 404),
+    (errors.AlreadyAnswered, 409),
+    (errors.ConfigError | errors.RequestError, 422),
+    (Exception, 503),
+)
+
+
+class Message(BaseModel, extra="forbid"):
+    prompt: str
+
+
+class Approval(BaseModel, extra="forbid"):
+    arguments: Json | None = None
+    always: bool = False
+
+
+class Denial(BaseModel, extra="forbid"):
+    reason: str = ""
+
+
+class Answer(BaseModel, extra="forbid"):
+    text: str
+
+
+def api(site: Site) -> FastAPI:
+    """Mounted in another app, its lifespan does not run, so enter `site.host` in that app's."""
+    app = FastAPI(title="retinue", version=__version__, docs_url=None, redoc_url=None)
+    app.router.lifespan_context = site.lifespan
+    _add_errors(app)
+    _add_actions(app, site)
+    _add_views(app, site)
+    _add_stream(app, site)
+    return app
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def _add_errors(app: FastAPI) -> None:
+    @app.exception_handler(errors.RetinueError)
+    async def refuse(request: Request, error: Exception) -> Response:
+        status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+        return _json({"detail": str(error)}, status)
+
+    @app.exception_handler(RequestValidationError)
+    async def reject(request: Request, error: RequestValidationError) -> Response:
+        problems = (f"{'.'.join(map(ascii, e['loc']))}: {e['msg']}" for e in error.errors())
+        return _json({"detail": "; ".join(problems).replace("'", "")}, 422)
+
+
+def _add_actions(app: FastAPI, site: Site) -> None:
+    host, settling = site.host, "/api/sessions/{id}/requests/{request}"
+
+    async def carry_out(session: Session[Any], action: Awaitable[Any], wait: bool) -> Response:
+        work = await host.start(session, action)
+        if wait:
+            return _json((await asyncio.shield(work)).to_json())
+        return _json({"session": session.id}, 202)
+
+    @app.post("/api/sessions", status_code=202)
+    async def start(message: Message, key: Key = None, wait: bool = False) -> Response:
+        """Start a session. With `wait`, any action answers 200 with its result, once at rest."""
+        session = site.new(key and sha256(f"{site.folder} {key}".encode()).hexdigest()[:16])
+        return await carry_out(session, session.send(message.prompt, key=key), wait)
+
+    @app.post("/api/sessions/{id}/messages", status_code=202)
+    async def send(id: str, message: Message, key: Key = None, wait: bool = False) -> Response:
+        session = await host.open(id)
+        return await carry_out(session, session.send(message.prompt, key=key), wait)
+
+    @app.post(f"{settling}/approve", status_code=202)
+    async def approve(id: str, request: str, how: Approval, wait: bool = False) -> Response:
+        """`arguments`, if given, replace the call's."""
+        session = await host.open(id)
+        action = session.approve(request, how.arguments, always=how.always)
+        return await carry_out(session, action, wait)
+
+    @app.post(f"{settling}/deny", status_code=202)
+    async def deny(id: str, request: str, why: Denial, wait: bool = False) -> Response:
+        session = await host.open(id)
+        return await carry_out(session, session.deny(request, why.reason), wait)
+
+    @app.post(f"{settling}/answer", status_code=202)
+    async def answer(id: str, request: str, given: Answer, wait: bool = False) -> Response:
+        session = await host.open(id)
+        return await carry_out(session, session.answer(request, given.text), wait)
+
+    @app.post("/api/sessions/{id}/cancel", status_code=202)
+    async def cancel(id: str, wait: bool = False) -> Response:
+        session = await host.open(id)
+        return await carry_out(session, session.cancel(), wait)
+
+    @app.post("/api/sessions/{id}/resume", status_code=202)
+    async def resume(id: str, wait: bool = False) -> Response:
+        session = await host.open(id)
+        return await carry_out(session, session.resume(), wait)
+
+
+def _add_views(app: FastAPI, site: Site) -> None:
+    @app.get("/health")
+    async def health() -> Response:
+        return _json({"status": "ok"})
+
+    @app.get("/api/sessions")
+    async def sessions(
+        status: StoredStatus | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 50
+    ) -> Response:
+        """The latest first."""
+        return _json(await site.sessions(status, limit))
+
+    @app.get("/api/sessions/{id}")
+    async def show(id: str) -> Response:
+        """Its latest result, and each turn's replies and calls."""
+        return _json(session_view(await site.info(id), await site.host.store.events(id)))
+
+    @app.get("/api/sessions/{id}/call")
+    async def call(id: str, path: str) -> Response:
+        """One call's arguments, result, tokens and cost."""
+        await site.info(id)
+        if (view := call_view(await site.host.store.events(id), path)) is None:
+            raise HTTPException(404, "There is no such call.")
+        return _json(view)
+
+    @app.get("/api/requests")
+    async def requests() -> Response:
+        """What waits for a person."""
+        return _json(
+            [
+                asdict(request) | {"session": info.id, "title": info.title}
+                for info, request in await site.host.requests()
+                if site.has(info)
+            ]
+        )
+
+    @app.get("/api/team")
+    async def team() -> Response:
+        main = site.new().agent
+        diagram = draw(main, "tree", site.project.permissions(main.name))
+        return _json({"name": main.name, "diagram": diagram, "files": site.files})
+
+
+def _add_stream(app: FastAPI, site: Site) -> None:
+    streams = 0
+
+    async def frames(id: str, after: int) -> AsyncIterator[bytes]:
+        nonlocal streams
+        streams += 1
+        try:
+            yield b": open\n\n"
+            async for event in site.host.events(id, after=after):
+                place = b"id: %d\n" % event.seq if event.seq else b""
+                yield b"%sdata: %s\n\n" % (place, msgspec.json.encode(event))
+        finally:
+            streams -= 1
+
+    @app.get("/api/sessions/{id}/events")
+    async def events(id: str, after: Position = 0) -> Response:
+        """Server-sent events, until the client leaves."""
+        await site.info(id)
+        if streams >= MAX_STREAMS:
+            raise HTTPException(429, f"{MAX_STREAMS} streams are open. Close one.")
+        return StreamingResponse(frames(id, after), media_type="text/event-stream")
