@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 from retinue import Agent, Limits, Session, tool
@@ -58,6 +60,14 @@ async def serving() -> AsyncIterator[tuple[subprocess.Popen, aiohttp.ClientSessi
             process.kill()
 
 
+def copy_session(times: int) -> None:
+    """Rows alone, which is all that a list reads."""
+    columns = "owner, status, epoch, length, created, updated, title, profile"
+    insert = f"INSERT INTO sessions (id, {columns}) SELECT ?, {columns} FROM sessions WHERE key = 1"
+    with sqlite3.connect(os.environ["RETINUE_STORE"]) as db:
+        db.executemany(insert, ((f"copy-{n}",) for n in range(times)))
+
+
 async def cpu_for_all(one: Callable[[], Awaitable[str]], clock: Callable[[], float]) -> float:
     await one()
     start = clock()
@@ -78,6 +88,7 @@ async def main() -> None:
     origin = project.session(agent="a").origin
     session = Session(long, id="long", origin=origin, limits=Limits(requests=1000))
     await session.send("go")
+    copy_session(100_000)
     async with serving() as (process, http):
 
         async def over_http() -> str:
@@ -85,14 +96,19 @@ async def main() -> None:
                 return (await response.json())["output"]
 
         served = await cpu_for_all(over_http, lambda: cpu_of(process))
-        start = time.perf_counter()
-        async with http.get("/api/sessions/long") as response:
-            events = (await response.json())["seq"]
-        opening = time.perf_counter() - start
+
+        async def fetch(path: str) -> tuple[Any, str]:
+            start = time.perf_counter()
+            async with http.get(f"/api/{path}", raise_for_status=True) as response:
+                return await response.json(), f"{number((time.perf_counter() - start) * 1e3)} ms"
+
+        view, opening = await fetch("sessions/long")
+        lists = [(await fetch(path))[1] for path in ("sessions", "requests")]
     rows = [
         ("what", "figure"),
         (f"CPU for {SESSIONS} sessions over HTTP, to the library's", f"{served / library:.2f}x"),
-        (f"Fetching a session of {events:,} events", f"{number(opening * 1e3)} ms"),
+        (f"Fetching a session of {view['seq']:,} events", opening),
+        ("The list, then the inbox, at 100,000 sessions", ", ".join(lists)),
     ]
     print(markdown(rows))
 

@@ -8,7 +8,17 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
-from support.folders import PAYMENT, PURCHASE, cli, example, ledger, wait_until, write
+from support.folders import (
+    PAYMENT,
+    PURCHASE,
+    cli,
+    cli_json,
+    example,
+    ledger,
+    start,
+    wait_until,
+    write,
+)
 from support.listeners import BEARER, TOKEN, free_port, listening
 from support.server import Raw
 
@@ -52,7 +62,10 @@ def test_repeats_start_nothing_twice_and_a_stream_resumes(shop):
         (session,) = {response.json()["session"] for response in started}
         before = events_until(http, session, "Asked")
         (request,) = http.get("/api/requests").json()
-        approvals = twice(f"/api/sessions/{session}/requests/{request['id']}/approve", json={})
+        approve = f"/api/sessions/{session}/requests/{request['id']}/approve"
+        unfit = http.post(approve, json={"arguments": PAYMENT | {"price": "abc"}})
+        assert unfit.status_code == 422 and "price" in unfit.text
+        approvals = twice(approve, json={})
         assert sorted(response.status_code for response in approvals) == [202, 409]
         after = events_until(http, session, "TurnFinished", before[-1]["seq"])
         places = [event["seq"] for event in before + after if "seq" in event]
@@ -107,12 +120,32 @@ def test_a_killed_servers_sessions_go_on_under_their_own_rules(shop, server, tmp
     )
 
 
+def test_a_quiet_session_answers_a_repeat_and_a_stop_is_clean(shop, server):
+    server.scripts = {"": [Raw([], stall=60)]}
+    with start("serve", "--trust", "--port", 0, cwd=shop) as process:
+        url = next(line for line in process.stderr if line.startswith("Listening")).split()[-1]
+        with httpx.Client(
+            base_url=url, headers=BEARER | {"Idempotency-Key": "k"}, timeout=20
+        ) as http:
+            sent = [http.post("/api/sessions", json={"prompt": word}) for word in "aab"]
+            with http.stream("GET", f"/api/sessions/{sent[0].json()['session']}/events") as stream:
+                process.terminate()
+                assert b"TurnStarted" in stream.read()
+        assert "Traceback" not in process.stderr.read()
+    assert [response.status_code for response in sent] == [202, 202, 409]
+    assert cli_json("sessions")[0]["status"] == "interrupted"
+
+
 def test_a_project_builds_deps(tmp_path, server):
     code = "from retinue import Context, tool\nDEPS = lambda owner: f'deps of {owner}'\n"
     code += "@tool\ndef mine(ctx: Context):\n    return ctx.deps"
     server.scripts[""] = [call("mine"), lambda seen: seen.results[0]]
     folder = write(tmp_path, {"tools.py": code})
     assert cli("run", "--trust", "go", cwd=folder).stdout == "deps of None\n"
+    write(folder, {"tools.py": "import retinue\nDEPS = lambda owner: 1 / 0"})
+    assert (
+        "DEPS raised ZeroDivisionError" in cli("run", "--trust", "go", cwd=folder, status=1).stderr
+    )
 
 
 def test_schemathesis_finds_no_server_error(shop, tmp_path):

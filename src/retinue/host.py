@@ -6,8 +6,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Self
 
-from retinue.errors import RetinueError, UnknownSession
-from retinue.events import Event, ModelReplied, Request, Retrying, TextDelta
+from retinue.errors import InvalidAnswer, UnknownSession
+from retinue.events import (
+    Answered,
+    AnswerRejected,
+    Event,
+    ModelReplied,
+    Request,
+    Retrying,
+    TextDelta,
+)
 from retinue.journal import SessionInfo
 from retinue.result import Result
 from retinue.session import Session
@@ -19,6 +27,8 @@ POLL = 0.25
 """Seconds between a reader's looks for what other processes have stored."""
 BACKLOG = 1000
 """Events that wait for one reader. Past that it misses deltas, and reads on from the store."""
+CHECK = 2.0
+"""Seconds after which an answer counts as taken, if its call has said nothing."""
 EVERY = 10**9
 
 
@@ -35,6 +45,8 @@ class Host:
         self.store = store if isinstance(store, Store) else Store(store)
         self._running: dict[asyncio.Task[None], Session[Any]] = {}
         self._readers: dict[str, set[asyncio.Queue[Event]]] = {}
+        self._pending: dict[str, tuple[float, list[Request]]] = {}
+        """Of paused sessions, as of their last change, since an inbox is read again and again."""
         self._writing: dict[Session[Any], dict[str, list[Event]]] = {}
 
     async def __aenter__(self) -> Self:
@@ -42,8 +54,8 @@ class Host:
             try:
                 if session := self._reopen(info):
                     await self.start(session, session.resume())
-            except RetinueError as error:
-                log.warning(f"Session {info.id} was not resumed: {error}")
+            except Exception as error:
+                log.warning(f"Session {info.id} was not resumed: {error!r}")
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -59,25 +71,32 @@ class Host:
         self, session: Session[Any], action: Awaitable[Result[Any]]
     ) -> "asyncio.Future[Result[Any]]":
         """Return once the action is stored, with its future; or raise why it was refused."""
-        stored = asyncio.Event()
+        stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         # The relay is scheduled first, so it listens before the work's first step.
         relay = asyncio.create_task(self._relay(session, lambda: work, stored))
         work = asyncio.ensure_future(action)
         self._running[relay] = session
         relay.add_done_callback(self._running.pop)
-        await stored.wait()
+        if rejection := await stored:
+            raise InvalidAnswer(rejection)
         if work.done():
             work.result()
         return work
 
     async def requests(self, *, owner: str | None = None) -> list[tuple[SessionInfo, Request]]:
         """The open requests of the latest thousand sessions that wait, and of those that run."""
-        return [
-            (info, request)
-            for status in ("paused", "running")
-            for info in await self.store.sessions(owner=owner, status=status, limit=1000)
-            for request in await self.store.pending(info.id)
-        ]
+        found = []
+        for status in ("paused", "running"):
+            for info in await self.store.sessions(owner=owner, status=status, limit=1000):
+                updated, pending = self._pending.get(info.id, (None, []))
+                if updated != info.updated or status == "running":
+                    pending = await self.store.pending(info.id)
+                if status == "paused":
+                    self._pending[info.id] = info.updated, pending
+                found += [(info, request) for request in pending]
+        if len(self._pending) > 10_000:
+            self._pending.clear()
+        return found
 
     async def events(
         self, session: str, *, after: int = 0, owner: str | None = None
@@ -118,12 +137,21 @@ class Host:
         self,
         session: Session[Any],
         work: Callable[[], Awaitable[Result[Any]]],
-        stored: asyncio.Event,
+        stored: "asyncio.Future[str]",
     ) -> None:
-        writing = self._writing.setdefault(session, {})
+        writing, answered = self._writing.setdefault(session, {}), ""
+
+        def settle(rejection: str = "") -> None:
+            if not stored.done():
+                stored.set_result(rejection)
+
         try:
             async for event in session.stream(work()):
-                stored.set()
+                if isinstance(event, Answered):  # Its call checks it, and may yet reject it.
+                    answered = event.path
+                    asyncio.get_running_loop().call_later(CHECK, settle)
+                elif event.path.startswith(answered):
+                    settle(event.reason if isinstance(event, AnswerRejected) else "")
                 if isinstance(event, TextDelta):
                     writing.setdefault(event.path, []).append(event)
                 elif isinstance(event, ModelReplied | Retrying):
@@ -132,8 +160,8 @@ class Host:
                     if reader.qsize() < BACKLOG:
                         reader.put_nowait(event)
         except Exception as error:
-            if stored.is_set():
+            if stored.done() and not isinstance(error, InvalidAnswer):
                 log.warning(f"Session {session.id}: {error}")
         finally:
-            stored.set()
+            settle()
             self._writing.pop(session, None)

@@ -26,6 +26,7 @@ SCHEMA = (
         profile TEXT NOT NULL)""",
     "CREATE INDEX sessions_by_time ON sessions (updated)",
     "CREATE INDEX sessions_by_owner ON sessions (owner, updated) WHERE owner IS NOT NULL",
+    "CREATE INDEX sessions_unfinished ON sessions (status) WHERE status != 'done'",
     # A place is the session's key times 2**32 plus the sequence number, so no index is needed.
     "CREATE TABLE events (place INTEGER PRIMARY KEY, body BLOB NOT NULL)",
     """CREATE TABLE inbox (

@@ -152,6 +152,8 @@ class SqliteJournal(Journal):
             filters.append("status IN ('running', 'interrupted')")
         elif status:
             filters.append("status = :status")
+        if status not in (None, "done"):
+            filters.append("status != 'done'")  # Said outright, so that the index is used.
         query = f"{INFO} WHERE {' AND '.join(filters)} ORDER BY updated DESC"
 
         def work(db: sqlite3.Connection) -> list[SessionInfo]:

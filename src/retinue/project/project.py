@@ -19,7 +19,7 @@ from retinue.definitions.discovery import (
     up_to_git_root,
     warn_of_unusable,
 )
-from retinue.errors import ConfigError
+from retinue.errors import ConfigError, RetinueError
 from retinue.journal import SessionInfo
 from retinue.messages import Json
 from retinue.permissions import Mode, Permissions
@@ -282,7 +282,10 @@ class Project:
         )
         hooks = [*self.permissions(main.name), *self.code.hooks, *options.pop("hooks", ())]
         if self.code.deps and "deps" not in options:
-            options["deps"] = self.code.deps(options.get("owner"))
+            try:
+                options["deps"] = self.code.deps(options.get("owner"))
+            except Exception as error:
+                raise RetinueError(f"DEPS raised {type(error).__name__}: {error}") from error
         return Session(
             main,
             model=model,

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
 from hashlib import sha256
 from typing import Annotated, Any
 
@@ -9,10 +10,11 @@ import msgspec
 from msgspec.structs import asdict
 
 from retinue import __version__, errors
+from retinue.events import MessageQueued, TurnStarted
 from retinue.extras import needs
 from retinue.graph import draw
 from retinue.journal import StoredStatus
-from retinue.messages import Json
+from retinue.messages import Json, well_formed
 from retinue.server.site import Site
 from retinue.server.views import call_view, session_view
 from retinue.session import Session
@@ -87,16 +89,30 @@ def _add_actions(app: FastAPI, site: Site) -> None:
             return _json((await asyncio.shield(work)).to_json())
         return _json({"session": session.id}, 202)
 
+    async def send_once(
+        session: Session[Any], prompt: str, key: str | None, wait: bool
+    ) -> Response:
+        with suppress(errors.UnknownSession):
+            for event in await session.events() if key else ():
+                if isinstance(event, TurnStarted | MessageQueued) and event.token == key:
+                    if event.prompt != well_formed(prompt):
+                        raise HTTPException(
+                            409, "That key came with another prompt. Use a new one."
+                        )
+                    if not wait:
+                        return _json({"session": session.id}, 202)
+        return await carry_out(session, session.send(prompt, key=key), wait)
+
     @app.post("/api/sessions", status_code=202)
     async def start(message: Message, key: Key = None, wait: bool = False) -> Response:
         """Start a session. With `wait`, any action answers 200 with its result, once at rest."""
         session = site.new(key and sha256(f"{site.folder} {key}".encode()).hexdigest()[:16])
-        return await carry_out(session, session.send(message.prompt, key=key), wait)
+        return await send_once(session, message.prompt, key, wait)
 
     @app.post("/api/sessions/{id}/messages", status_code=202)
     async def send(id: str, message: Message, key: Key = None, wait: bool = False) -> Response:
         session = await host.open(id)
-        return await carry_out(session, session.send(message.prompt, key=key), wait)
+        return await send_once(session, message.prompt, key, wait)
 
     @app.post(f"{settling}/approve", status_code=202)
     async def approve(id: str, request: str, how: Approval, wait: bool = False) -> Response:

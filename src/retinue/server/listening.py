@@ -1,5 +1,6 @@
 """An HTTP listener: on loopback unless told otherwise, and closed to whoever lacks the token."""
 
+import asyncio
 import hmac
 import logging
 import os
@@ -67,15 +68,26 @@ def guarded(
         return "A bearer token is needed.", 401
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
         async def with_headers(message: Message) -> None:
+            nonlocal started
             if message["type"] == "http.response.start":
+                started = True
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
         if scope["type"] != "lifespan" and (why := refusal(scope["path"], Headers(scope=scope))):
             refused = PlainTextResponse(*why, {"WWW-Authenticate": "Bearer"})
             return await refused(scope, receive, send)
-        await limited(scope, receive, with_headers)
+        try:
+            await limited(scope, receive, with_headers)
+        except asyncio.CancelledError:  # The server is stopping, and this request would never end.
+            if scope["type"] != "http":
+                raise
+            if started:
+                return await send({"type": "http.response.body"})
+            await PlainTextResponse("The server is stopping.", 503)(scope, receive, send)
 
     return guard
 

@@ -31,6 +31,7 @@ const pages = {
     const onsubmit = (event) => {
       event.preventDefault();
       sessionStorage.token = input.value.trim();
+      tell("");
       location.hash = "#/";
     };
     main.replaceChildren(h("h2", {}, "Enter the server's token"),

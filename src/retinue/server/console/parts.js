@@ -14,8 +14,10 @@ export async function request(path, options = {}) {
   const headers = { Authorization: `Bearer ${sessionStorage.token}`, ...options.headers };
   const response = await fetch(`api/${path}`, { ...options, headers });
   if (response.status === 401) location.hash = "#/token";
-  if (!response.ok) throw new Error((await response.json().catch(() => ({}))).detail ?? "");
-  return response;
+  if (response.ok) return response;
+  const text = await response.text();
+  if (response.status === 401) throw new Error(sessionStorage.token ? "That token is wrong." : "");
+  throw new Error(text.startsWith("{") ? JSON.parse(text).detail : text);
 }
 
 export const get = async (path) => (await request(path)).json();
@@ -66,9 +68,9 @@ export function composer(path, sent) {
   input.oninput = () => (key = crypto.getRandomValues(new Uint32Array(4)).join("-"));
   const send = button("Send", async () => {
     if (!input.value.trim()) return;
-    const body = JSON.stringify({ prompt: input.value });
-    const { session } = await post(path, body, { "Idempotency-Key": key });
-    input.value = "";
+    const prompt = input.value;
+    const { session } = await post(path, JSON.stringify({ prompt }), { "Idempotency-Key": key });
+    if (input.value === prompt) input.value = "";
     sent(session);
   }, "primary");
   input.onkeydown = (event) => {

@@ -19,6 +19,7 @@ export async function sessionPage(main, id, signal) {
   async function draw() {
     const replaces = written;
     const view = await get(path);
+    const follows = !status || innerHeight + scrollY > document.body.scrollHeight - 80;
     status = view.status;
     head.replaceChildren(...[
       h("h2", {}, view.info.title), pill(status),
@@ -26,9 +27,13 @@ export async function sessionPage(main, id, signal) {
       ["running", "paused"].includes(status) && stop,
       ["interrupted", "failed"].includes(status) && resume,
     ].filter(Boolean));
+    for (const call of status === "paused" ? view.turns.at(-1).calls : []) {
+      if (call.status === "running") call.status = "waiting";
+    }
     sync(turns, view.turns, (turn) => JSON.stringify(turn), (turn) => turnPart(path, turn));
     sync(requests, view.pending, (asked) => asked.id, (asked) => requestCard(id, asked));
     if (replaces && written) writing.textContent = "";
+    if (follows) scrollTo(0, document.body.scrollHeight);
     return view.seq;
   }
 
