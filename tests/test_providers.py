@@ -6,6 +6,8 @@ import time
 
 import pytest
 from pydantic import BaseModel, Field
+from pydantic_ai import exceptions
+from pydantic_ai.models.function import FunctionModel
 from support import apis, sdk_types
 from support.agents import payer
 from support.apis import MODELS, delta, sse, typed
@@ -14,8 +16,10 @@ from support.server import Raw
 from support.teams import CONTENT, REVIEW, transfer
 
 from retinue import Agent, Limits, Media, Permissions, Session, Workspace, tool
+from retinue.errors import ContextOverflow
 from retinue.messages import ToolMessage, UserMessage
 from retinue.models import ModelRequest, choice, http
+from retinue.models.base import ToolSpec
 from retinue.models.bridge import Bridge
 from retinue.project import Project
 from retinue.testing import call
@@ -124,6 +128,79 @@ async def test_media_typed_output_effort_and_settings_reach_the_wire(server, mod
     assert model == CHAT or '"json_schema"' in sent or "responseJsonSchema" in sent
 
 
+def body_at_vendor(monkeypatch, spec, **request):
+    """It is built and never sent."""
+    for variable in apis.environment(""):
+        monkeypatch.delenv(variable, raising=False)
+    model = choice.build(spec, api_key="k")
+    return json.loads(model.body(ModelRequest("Go.", (UserMessage("hi"),), **request)))
+
+
+@pytest.mark.parametrize(
+    ("spec", "wanted", "has_tools", "sent"),
+    [
+        (OPENAI, "none", True, ["low"]),
+        (OPENAI, "max", True, ["max"]),
+        ("openai:gpt-6-luna", "none", True, ["none"]),
+        ("openai:gpt-6-luna", "minimal", True, ["low"]),
+        ("openai:gpt-5.5", "max", True, ["xhigh"]),
+        ("openai:gpt-5.5-pro", "low", True, ["medium"]),
+        ("openai:gpt-4.1", "high", True, []),
+        ("openai:other", "minimal", True, ["minimal"]),
+        ("openai-chat:gpt-6-luna", None, True, ["none"]),
+        ("openai-chat:gpt-6-luna", None, False, []),
+        ("openai-chat:gpt-6-luna", "max", False, ["xhigh"]),
+        ("anthropic:claude-opus-4-6", "max", True, ["max"]),
+        ("anthropic:claude-opus-4-6", "xhigh", True, ["high"]),
+        ("anthropic:claude-opus-4-5", "max", True, ["high"]),
+        (GEMINI, "max", True, ["XHIGH"]),
+        ("gemini:gemini-4-argon", "max", True, ["HIGH"]),
+    ],
+)
+def test_an_effort_becomes_one_that_the_model_accepts(monkeypatch, spec, wanted, has_tools, sent):
+    tools = (ToolSpec("t", "", {"type": "object"}),) * has_tools
+    body = body_at_vendor(monkeypatch, spec, effort=wanted, tools=tools)
+    assert values(body, "effort", "reasoning_effort", "thinkingLevel") == sent
+
+
+@pytest.mark.parametrize(("count", "held"), [(16, True), (17, False)])
+def test_anthropic_is_not_held_to_more_unions_than_it_takes(monkeypatch, count, held):
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    output = {"type": "object", "properties": {f"f{n}": optional for n in range(count)}}
+    body = body_at_vendor(monkeypatch, "anthropic:claude-haiku-5-5", output=output)
+    assert ("output_config" in body) == held
+
+
+def test_openai_gets_the_system_prompt_where_it_is_cached(monkeypatch):
+    body = body_at_vendor(monkeypatch, OPENAI)
+    assert body["input"][0] == {"role": "system", "content": "Go."} and "instructions" not in body
+
+
+async def test_groqs_words_for_a_full_window(server):
+    server.queue = [failure(400, "Please reduce the length of the messages or completion.")]
+    with pytest.raises(ContextOverflow):
+        await choice.build(CHAT).reply(ModelRequest("", (UserMessage("go"),)), Heard())
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (exceptions.ModelContextWindowExceededError("m", "Input is too long"), ContextOverflow),
+        (exceptions.ModelHTTPError(429, "m", "Too many tokens, please wait"), http.ModelError),
+    ],
+)
+async def test_the_bridge_tells_a_full_window_from_throttling(error, expected):
+    async def stream(messages, info):
+        assert info.model_request_parameters.thinking is False
+        raise error
+        yield
+
+    bridge = Bridge(FunctionModel(stream_function=stream, profile={"supports_thinking": True}))
+    with pytest.raises(http.ModelError) as raised:
+        await bridge.reply(ModelRequest("", (UserMessage("go"),), effort="none"), Heard())
+    assert raised.type is expected
+
+
 def anthropic_end(reason, *blocks):
     events = [
         {"type": "content_block_start", "index": n, "content_block": b}
@@ -161,6 +238,7 @@ def openai_end(reason):
     )
 
 
+CHECKPOINT = sse({"candidates": [{"continuationToken": "t"}]})
 TEXT, USE = (
     {"type": "text", "text": "a"},
     {"type": "tool_use", "id": "1", "name": "pay", "input": {"price": 1}},
@@ -180,6 +258,7 @@ TEXT, USE = (
         (GEMINI, gemini_end("SAFETY"), "failed", "a"),
         (GEMINI, gemini_end("MALFORMED_FUNCTION_CALL"), "done", "b"),
         (GEMINI, gemini_end("CONTINUATION", continuationToken="t"), "done", "ab"),
+        (GEMINI, Raw(CHECKPOINT + gemini_end("CONTINUATION").pieces), "done", "ab"),
         (OPENAI, openai_end("max_output_tokens"), "limited", None),
         (OPENAI, openai_end("content_filter"), "failed", None),
         (CHAT, Raw(sse(delta("content_filter"))), "failed", None),

@@ -161,8 +161,9 @@ class Responses:
     def read(body):
         assert body["store"] is False
         tools = [tool["name"] for tool in body.get("tools", ()) if "name" in tool]
-        seen = Seen(body, body["model"], body.get("instructions", ""), tools)
         waiting, items, ours = [], body["input"], False
+        system = items[0]["content"] if items[0].get("role") == "system" else ""
+        seen = Seen(body, body["model"], system, tools)
         for place, item in enumerate(items):
             kind, was_ours = item.get("type"), ours
             ours = kind in ("reasoning", "function_call") or item.get("role") == "assistant"

@@ -22,6 +22,8 @@ from retinue.models.http import HttpModel, Reader, Vendor, encode, error_text, f
 from retinue.models.schemas import strict_schema
 
 MAX_TOKENS = 32_000
+MOST_UNIONS = 16
+"""Most models refuse an output schema with more, and each optional field is one."""
 _CACHE = {"type": "ephemeral"}
 _NO_EFFORT = re.compile(r"claude-(3|(haiku|sonnet)-4-5|\w+-4(-[01])?(-\d{8})?$)")
 _ALWAYS_THINKS = re.compile(r"claude-\w+-[5-9]")
@@ -60,7 +62,8 @@ class AnthropicModel(HttpModel):
             config["effort"] = self._effort(request.effort)
         if _ALWAYS_THINKS.match(self.model) or (config and "opus-4-5" not in self.model):
             fields["thinking"] = {"type": "adaptive", "display": "summarized"}
-        if request.output and (schema := strict_schema(request.output)):
+        schema = request.output and strict_schema(request.output)
+        if schema and encode(schema).count(b'"anyOf":') <= MOST_UNIONS:
             config["format"] = {"type": "json_schema", "schema": schema}
         if config:
             fields["output_config"] = config
@@ -75,7 +78,8 @@ class AnthropicModel(HttpModel):
         return _Reader(self.name, sink)
 
     def _effort(self, effort: str) -> str:
-        if effort in ("xhigh", "max") and re.search("-4-[56]", self.model):
+        lacking = {"xhigh": "-4-[56]", "max": "-4-5"}.get(effort)
+        if lacking and re.search(lacking, self.model):
             return "high"
         return "low" if effort in ("none", "minimal") else effort
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from retinue.errors import ConfigError, ModelError
+from retinue.errors import ConfigError, ContextOverflow, ModelError
 from retinue.extras import needs
 from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage
 from retinue.models.base import Model, ModelRequest, Sink
-from retinue.models.http import failure_of, is_transient
+from retinue.models.http import is_transient
 
 with needs("providers"):
     from pydantic_ai import direct, exceptions, messages, models, tools
@@ -46,7 +46,9 @@ class Bridge(Model):
             )
             for t in request.tools
         ]
-        settings: Any = {"thinking": request.effort} if request.effort else {}
+        settings: Any = {}
+        if request.effort:
+            settings["thinking"] = False if request.effort == "none" else request.effort
         settings |= {"tool_choice": "none"} if request.answer_only and offered else {}
         try:
             async with direct.model_request_stream(
@@ -70,10 +72,11 @@ class Bridge(Model):
                         ):
                             sink.reasoning(text)
                 return self._ours(stream.get())
+        except exceptions.ModelContextWindowExceededError as error:
+            raise ContextOverflow(f"{self.name} failed: {error}") from None
         except exceptions.ModelHTTPError as error:
-            raise failure_of(
-                f"{self.name} failed: {error}", is_transient(error.status_code)
-            ) from None
+            retryable = is_transient(error.status_code)
+            raise ModelError(f"{self.name} failed: {error}", retryable=retryable) from None
         except exceptions.AgentRunError as error:
             raise ModelError(f"{self.name} failed: {error}") from None
 

@@ -13,8 +13,20 @@ class Provider(NamedTuple):
     """A pattern for the names that are not retired."""
 
 
-_OPENAI_TIERS = {"haiku": "gpt-6-luna", "sonnet": "gpt-6.2-sol", "opus": "gpt-6.3-astra"}
 _OPENAI_CURRENT = r"gpt-(5\.[2456]|[6-9](\.\d)?)(-(astra|sol|terra|luna|mini|pro))?"
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_OPENAI_EFFORTS = {
+    r"gpt-[34]|gpt-5.*-chat": "",
+    r"gpt-5-pro": "high",
+    r"gpt-5.*-pro": "medium high xhigh",
+    r"gpt-5(-|$)": "minimal low medium high",
+    r"gpt-5\.1": "none low medium high",
+    r"gpt-5\.[2-5]": "none low medium high xhigh",
+    r"gpt-(5\.6|6-sol|6-luna|6\.1-terra)": "none low medium high xhigh max",
+    r"gpt-[6-9]": "low medium high xhigh max",
+    r"o\d": "low medium high",
+}
+"""The first pattern that matches a name gives the efforts that the model accepts."""
 PROVIDERS = {
     "anthropic": Provider(
         "anthropic.AnthropicModel",
@@ -28,7 +40,10 @@ PROVIDERS = {
         r"claude-([a-z]+-[5-9](-\d)?|opus-4-[5-8]|sonnet-4-6|haiku-4-5)(-\d{8})?",
     ),
     "openai": Provider(
-        "responses.ResponsesModel", ("OPENAI_API_KEY",), _OPENAI_TIERS, _OPENAI_CURRENT
+        "responses.ResponsesModel",
+        ("OPENAI_API_KEY",),
+        {"haiku": "gpt-6-luna", "sonnet": "gpt-6.2-sol", "opus": "gpt-6.3-astra"},
+        _OPENAI_CURRENT,
     ),
     "gemini": Provider(
         "gemini.GeminiModel",
@@ -44,7 +59,13 @@ PROVIDERS = {
             for tier, version in (("haiku", "5.5"), ("sonnet", "5.6"), ("opus", "5.6"))
         },
     ),
-    "openai-chat": Provider("chat.ChatModel", (), _OPENAI_TIERS, _OPENAI_CURRENT),
+    "openai-chat": Provider(
+        "chat.ChatModel",
+        (),
+        # The newer ones cannot stop reasoning, and so take no tools in this API.
+        {"haiku": "gpt-6-luna", "sonnet": "gpt-6.1-terra", "opus": "gpt-6-sol"},
+        _OPENAI_CURRENT,
+    ),
     "ollama": Provider("ollama.OllamaModel"),
     "local": Provider("local.LocalModel"),
     "pydantic-ai": Provider("bridge.Bridge"),
@@ -59,3 +80,14 @@ def current_name(provider: str, wanted: str) -> str | None:
     name = name.replace(".", "-") if provider == "anthropic" else name
     known = PROVIDERS[provider]
     return known.tiers.get(name) or (name if re.fullmatch(known.current, name) else None)
+
+
+def openai_effort(model: str, wanted: str | None) -> str | None:
+    """The least that the model accepts at or above `wanted`, else its most. It refuses others."""
+    accepted = next((v.split() for k, v in _OPENAI_EFFORTS.items() if re.match(k, model)), None)
+    if accepted == []:
+        return None
+    if accepted is None or wanted not in _EFFORTS:
+        return wanted
+    enough = _EFFORTS[_EFFORTS.index(wanted) :]
+    return next((one for one in accepted if one in enough), accepted[-1])

@@ -14,6 +14,7 @@ from retinue.messages import (
     json_object,
 )
 from retinue.models.base import ModelRequest, Sink, ToolSpec
+from retinue.models.catalogue import openai_effort
 from retinue.models.chat_reader import ChatReader
 from retinue.models.http import (
     HttpModel,
@@ -62,8 +63,8 @@ class ChatModel(HttpModel):
         if request.tools and request.answer_only:
             fields["tool_choice"] = "none"
         at_openai = self.base_url == ChatModel.vendor.url
-        if request.effort and not (request.tools and at_openai):  # It refuses the two together.
-            fields["reasoning_effort"] = request.effort
+        if effort := self._openai_effort(request) if at_openai else request.effort:
+            fields["reasoning_effort"] = effort
         if request.output and at_openai and (schema := strict_schema(request.output)):
             named = {"name": "result", "schema": schema, "strict": True}
             fields["response_format"] = {"type": "json_schema", "json_schema": named}
@@ -82,6 +83,12 @@ class ChatModel(HttpModel):
 
     def reader(self, sink: Sink) -> Reader:
         return ChatReader(self.name, sink)
+
+    def _openai_effort(self, request: ModelRequest) -> str | None:
+        """Here OpenAI has no `max`, and refuses tools while a model reasons, even by default."""
+        if request.tools:
+            return "none" if openai_effort(self.model, "none") == "none" else None
+        return openai_effort(self.model, "xhigh" if request.effort == "max" else request.effort)
 
     def _message(self, message: Message) -> list[Json]:
         if isinstance(message, UserMessage):

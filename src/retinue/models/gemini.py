@@ -33,6 +33,7 @@ UNSIGNED = "skip_thought_signature_validator"
 """The documented stand-in, for a call that has no signature which still holds."""
 _OPENINGS = (b'{"role":"user","parts":[', b'{"role":"model","parts":[')
 _LEVELS = {"none": "LOW", "minimal": "LOW", "xhigh": "HIGH", "max": "HIGH"}
+_WITH_XHIGH = ("gemini-4-hydrogen", "gemini-4-neon", "gemini-helium")
 _BUDGETS = {"LOW": 1024, "MEDIUM": 8192, "HIGH": 24576}
 _WORTH_RETRYING = (
     None, "MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER",
@@ -66,6 +67,8 @@ class GeminiModel(HttpModel):
         thinking: Json = {} if self._is_old else {"includeThoughts": True}
         if request.effort:
             level = _LEVELS.get(request.effort, request.effort.upper())
+            if request.effort in ("xhigh", "max") and self.model.startswith(_WITH_XHIGH):
+                level = "XHIGH"
             depth = (
                 {"thinkingBudget": _BUDGETS.get(level, -1)}
                 if self._is_old
@@ -168,7 +171,7 @@ class _Reader(Reader):
                     call["id"] = call.get("id") or new_call_id()
                 self._parts.append(part)
             self._finish = candidate.get("finishReason") or self._finish
-            self._token = candidate.get("continuationToken")
+            self._token = candidate.get("continuationToken") or self._token
             if grounding := candidate.get("groundingMetadata"):
                 chunks = grounding.get("groundingChunks", ())
                 self._sources += [chunk["web"]["uri"] for chunk in chunks if "web" in chunk]
@@ -185,8 +188,8 @@ class _Reader(Reader):
         )
         if self._finish != "CONTINUATION" or not self._token:
             return None
-        self._finish = None
-        return b'%b,"continuationToken":%b}' % (body[:-1], encode(self._token))
+        token, self._token, self._finish = self._token, None, None
+        return b'%b,"continuationToken":%b}' % (body[:-1], encode(token))
 
     def reply(self) -> Reply:
         finish, parts = self._finish, _joined(self._parts)

@@ -27,11 +27,14 @@ T = TypeVar("T")
 FIRST_DELAY, LONGEST_DELAY, LONGEST_RETRY_AFTER = 0.5, 8.0, 120.0
 RETRIES_UNREACHABLE = 2
 """A server that cannot be reached at all is more often off than busy."""
-OUT_OF_CREDIT = ("insufficient_quota", "enforced_spend_limit_reached")
 SEQUELS = 10
+_OUT_OF_CREDIT = re.compile(
+    rb"insufficient_quota|credit_balance_exhausted|billing_not_active"
+    rb"|(spend|usage|billing_hard)_limit_(reached|exceeded)"
+)
 _OVERFLOW = re.compile(
     r"(?i)context[ _](length|window|size)|prompt is too long|too many (input )?tokens"
-    r"|exceeds the maximum number of tokens|HTTP 413"
+    r"|exceeds the maximum number of tokens|reduce the length of the messages|HTTP 413"
 )
 
 _calm: dict[str, float] = {}
@@ -252,7 +255,7 @@ class HttpModel(Model):
         }.get(status, "")
         retryable = {"true": True, "false": False}.get(
             headers.get("x-should-retry", ""),
-            is_transient(status) and not any(code.encode() in body for code in OUT_OF_CREDIT),
+            is_transient(status) and not _OUT_OF_CREDIT.search(body),
         )
         error = failure_of(f"HTTP {status}: {text[:1000].strip().rstrip('.')}.{mend}", retryable)
         error.status, error.retry_after = status, _retry_after(headers, body)

@@ -5,7 +5,8 @@ from msgspec.json import decode
 from retinue.errors import ModelError
 from retinue.messages import Json, Media, Message, Reply, ToolCall, Usage, UserMessage
 from retinue.models.base import ModelRequest, Sink, ToolSpec
-from retinue.models.http import HttpModel, Reader, Vendor, error_text, failure_of
+from retinue.models.catalogue import openai_effort
+from retinue.models.http import HttpModel, Reader, Vendor, encode, error_text, failure_of
 from retinue.models.schemas import strict_schema
 
 _TRANSIENT = (None, "server_error", "rate_limit_exceeded", "server_is_overloaded", "slow_down")
@@ -20,18 +21,18 @@ class ResponsesModel(HttpModel):
 
     def body(self, request: ModelRequest) -> bytes:
         fields: Json = {"model": self.model, "stream": True, "store": False}
-        if request.system:
-            fields["instructions"] = request.system
         if request.tools and request.answer_only:
             fields["tool_choice"] = "none"
-        if request.effort and not self.model.startswith(("gpt-4", "gpt-3")):
-            fields["reasoning"] = {"effort": request.effort, "summary": "auto"}
+        if request.effort and (effort := openai_effort(self.model, request.effort)):
+            fields["reasoning"] = {"effort": effort, "summary": "auto"}
         if request.output and (schema := strict_schema(request.output)):
             held = {"type": "json_schema", "name": "result", "schema": schema, "strict": True}
             fields["text"] = {"format": held}
         tools = self.encoded(request.tools, _tool) + [b'{"type":"web_search"}'] * request.web_search
         declared = b',"tools":[%b]' % b",".join(tools) if tools else b""
         items = self.encoded(request.messages, self._items)
+        if request.system:  # Newer models put `instructions` last, where it is never cached.
+            items.insert(0, encode({"role": "system", "content": request.system}))
         items[0] = b'%b%b,"input":[%b' % (self.head(fields), declared, items[0])
         items[-1] += b"]}"
         return b",".join(items)
