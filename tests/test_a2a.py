@@ -11,7 +11,7 @@ from a2a.server.agent_execution import AgentExecutor
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
-from a2a.utils.errors import TaskNotFoundError
+from a2a.utils.errors import InvalidParamsError, TaskNotFoundError
 from starlette.applications import Starlette
 from support.agents import echo, scripted
 from support.folders import (
@@ -101,6 +101,10 @@ class Painter(AgentExecutor):
             await queue.enqueue_event(
                 types.Task(id=context.task_id, context_id=context.context_id, status=status)
             )
+            if text == "spill":
+                photo = types.Part(raw=b"\xff", filename="a.png", media_type="image/png")
+                await updater.add_artifact([types.Part(raw=b"half "), photo])
+                return await updater.failed(updater.new_agent_message([types.Part(text="Spilt.")]))
             await asyncio.sleep(30 * (text == "wait"))
             return await updater.requires_input(
                 updater.new_agent_message([types.Part(text="Colour?")])
@@ -125,9 +129,10 @@ async def painter():
     interface = types.AgentInterface(
         url=f"{url}/rpc", protocol_binding="JSONRPC", protocol_version="1.0"
     )
+    unused = types.AgentInterface(url="127.0.0.1:0", protocol_binding="GRPC")
     card = types.AgentCard(
         name="p",
-        supported_interfaces=[interface],
+        supported_interfaces=[interface, unused],
         capabilities=types.AgentCapabilities(streaming=True),
     )
     handler = DefaultRequestHandler(executor, InMemoryTaskStore(), card)
@@ -136,7 +141,7 @@ async def painter():
     )
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1))
     serving = asyncio.create_task(server.serve([listener]))
-    yield RemoteAgent("painter", url), executor
+    yield RemoteAgent("painter", url, headers=BEARER), executor
     server.should_exit = True
     await serving
 
@@ -156,6 +161,11 @@ async def test_an_sdk_server_as_our_remote_agent(painter, background):
     assert "red" in [
         event.text for event in events if isinstance(event, TextDelta) and event.parent
     ]
+
+
+async def test_a_failed_task_gives_its_files_and_its_reason(painter):
+    main = scripted("main", call("painter", context="spill"), echo, tools=[painter[0]])
+    assert "half [a.png: image/png]\n\nSpilt." in (await Session(main).send("go")).output
 
 
 async def test_a_cancel_reaches_the_remote_task(painter):
@@ -229,6 +239,30 @@ async def test_a_message_that_is_sent_twice_counts_once(tmp_path, server):
             assert [t.id for t in await twice(message("b", context_id="c"))] == ["c~2", "c~2"]
             _, task = await twice(message("blue", task_id="c~2"))
     assert task.status.state == State.TASK_STATE_INPUT_REQUIRED and len(server.requests) == 3
+
+
+async def test_tasks_are_listed_in_pages_and_keep_to_their_context(tmp_path, server):
+    server.scripts[""] = ["done"]
+    with listening("serve", cwd=tmp_path) as lines:
+        async with httpx.AsyncClient(headers=BEARER) as http:
+            config = ClientConfig(streaming=False, httpx_client=http)
+            client = await create_client(lines[-1].split()[-1], config)
+
+            async def listed(**asked):
+                page = await client.list_tasks(types.ListTasksRequest(page_size=2, **asked))
+                found = [task.id + "+" * len(task.artifacts) for task in page.tasks]
+                return found, page.next_page_token, page.total_size
+
+            for context in "abc":
+                await anext(client.send_message(message("go", context_id=context)))
+            assert await listed() == (["c", "b"], "2", 3)
+            assert await listed(page_token="2") == (["a"], "", 3)
+            assert await listed(context_id="a", include_artifacts=True) == (["a+"], "", 1)
+            assert await listed(status=State.TASK_STATE_WORKING) == ([], "", 0)
+            with pytest.raises(InvalidParamsError):
+                await listed(page_token="x")
+            with pytest.raises(InvalidParamsError, match="another context"):
+                await anext(client.send_message(message("go", task_id="a", context_id="b")))
 
 
 async def test_keys_stay_out_of_errors_and_a_wait_for_the_far_operator_is_told(

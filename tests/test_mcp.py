@@ -2,13 +2,17 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 
 import httpx2
 import pytest
-from mcp import Client, StdioServerParameters, types
+import uvicorn
+from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
+from mcp.server.lowlevel import Server
+from starlette.responses import Response
 from support.agents import echo, results, scripted
 from support.folders import (
     PAYMENT,
@@ -134,6 +138,71 @@ async def test_a_slow_server_costs_a_warning_and_many_tools_are_searched(connect
     assert "slow is left out: it did not start (no answer in 0.2 s)" in caplog.text
 
 
+EITHER = {
+    "type": "object",
+    "oneOf": [
+        {"properties": {"by": {"const": by}, by: {"type": "string"}}, "required": ["by", by]}
+        for by in ("id", "name")
+    ],
+}
+
+
+@pytest.fixture
+async def older(connect):
+    """A server with sessions, over HTTP. With it comes each session that has found a thing."""
+
+    async def tools(context, params):
+        return types.ListToolsResult(tools=[types.Tool(name="find", input_schema=EITHER)])
+
+    async def find(context, params):
+        if params.arguments.get("id") == "busy":
+            raise MCPError(-32000, "Try later.")
+        found.append(context.request.headers["mcp-session-id"])
+        return types.CallToolResult(content=[types.TextContent(text="found")])
+
+    async def resources(context, params):
+        name, following = ("b", None) if params and params.cursor else ("a", "next")
+        listed = [types.Resource(name=name, uri=f"note://{name}")]
+        return types.ListResourcesResult(resources=listed, next_cursor=following)
+
+    async def app(scope, receive, send):
+        """It refuses the stateless protocol, and forgets a session once that has found a thing."""
+        headers = {key.decode(): value.decode() for key, value in scope.get("headers", ())}
+        stateless = headers.get("mcp-protocol-version", "") >= "2026"
+        if stateless or headers.get("mcp-session-id") in found:
+            return await Response(status_code=404)(scope, receive, send)
+        await inner(scope, receive, send)
+
+    peer, found = (
+        Server("older", on_list_tools=tools, on_call_tool=find, on_list_resources=resources),
+        [],
+    )
+    inner, listener = peer.streamable_http_app(), socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+    serving = asyncio.create_task(server.serve([listener]))
+    ours = connect({"peer": {"url": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"}})
+    await asyncio.to_thread(ours.tools)
+    yield ours, found
+    await asyncio.to_thread(ours.close)
+    server.should_exit = True
+    await serving
+
+
+async def test_a_union_at_the_top_a_servers_own_error_a_lost_session_and_pages(older):
+    ours, found = older
+    given = [{"by": "id"}, *({"by": "id", "id": one} for one in ("busy", "1", "2"))]
+    steps = [*(call("mcp__peer__find", **one) for one in given), call("mcp__peer__read_resource")]
+    agent = scripted("main", *steps, "end", tools=[ours])
+    await allowed(agent).send("go")
+    request = agent.model.requests[-1]
+    by, text = {"anyOf": [{"const": "id"}, {"const": "name"}]}, {"type": "string"}
+    (offered,) = [spec.parameters for spec in request.tools if spec.name == "mcp__peer__find"]
+    assert offered == {"type": "object", "properties": {"by": by, "id": text, "name": text}}
+    invalid, busy, *rest = results(request)
+    assert "not valid" in invalid and "Try later." in busy
+    assert rest == ["found", "found", "note://a a\nnote://b b"] and len(set(found)) == 2
+
+
 @pytest.fixture
 def shop(tmp_path, server):
     server.scripts = dict(PURCHASE)
@@ -192,6 +261,17 @@ async def test_over_http_it_needs_the_token_and_a_client_that_cannot_ask_gets_th
     assert ledger(shop) == []
     cli(*paused.content[0].text.rpartition(": retinue ")[2].split())
     assert ledger(shop) == [PAYMENT]
+
+
+async def test_a_client_that_opens_only_urls_gets_the_command(shop):
+    async def user(context, params):
+        return types.ElicitResult(action="decline")
+
+    modes = types.ElicitationCapability(url=types.UrlElicitationCapability())
+    client = Client(over_stdio(shop), elicitation_callback=user, elicitation_capabilities=modes)
+    async with client:
+        paused = await client.call_tool("assistant", {"prompt": "Buy"})
+    assert "retinue approve" in paused.content[0].text
 
 
 async def test_a_client_that_cancels_cancels_the_turn(shop, server):

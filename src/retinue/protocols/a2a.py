@@ -27,6 +27,7 @@ with needs("a2a"):
 log = logging.getLogger("retinue")
 
 CARD = "/.well-known/agent-card.json"
+BINDINGS = ["JSONRPC", "HTTP+JSON"]
 POLL, PATIENCE, LONGEST = 0.25, 120, 7 * 86_400
 """Seconds: between looks at a task, for a server to come back, and for a task to end."""
 State = types.TaskState
@@ -114,14 +115,14 @@ class RemoteAgent(Flow[str]):
                 raise _Unreachable(
                     f"Its card could not be read from {url.host} ({why}). Check its URL and `auth`."
                 ) from None
-            for target in (httpx.URL(interface.url) for interface in card.supported_interfaces):
+            usable = (one for one in card.supported_interfaces if one.protocol_binding in BINDINGS)
+            for target in (httpx.URL(interface.url) for interface in usable):
                 if self._headers and (target.scheme, target.host) != (url.scheme, url.host):
                     raise ToolError(
                         f"Its card points at {target.host}, which your headers are not for."
                     )
-            bindings = ["JSONRPC", "HTTP+JSON"]
             config = ClientConfig(
-                streaming, not streaming, http, supported_protocol_bindings=bindings
+                streaming, not streaming, http, supported_protocol_bindings=BINDINGS
             )
             yield await create_client(card, config), card.capabilities.streaming
 
@@ -200,11 +201,19 @@ def _standing(task: "types.Task") -> Json | None:
     if status.state not in _ENDS:
         return None
     made = "\n\n".join(text_of(artifact.parts) for artifact in task.artifacts)
+    if status.state != State.TASK_STATE_COMPLETED:  # Its message says what went wrong.
+        made = f"{made}\n\n{said}".strip()
     return {"status": _ENDS[status.state], "text": made or said}
 
 
 def text_of(parts: Any) -> str:
-    return "".join(
-        as_text(MessageToDict(part.data)) if part.HasField("data") else part.text or part.url
-        for part in parts
-    )
+    return "".join(map(_part_text, parts))
+
+
+def _part_text(part: "types.Part") -> str:
+    if part.HasField("data"):
+        return as_text(MessageToDict(part.data))
+    try:
+        return part.text or part.url or part.raw.decode()
+    except UnicodeDecodeError:
+        return f"[{part.filename or 'Data'}: {part.media_type}]"

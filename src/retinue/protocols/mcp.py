@@ -25,13 +25,16 @@ from retinue.runtime.tool import Tool, Toolset
 from retinue.skills.search import Document, Index
 
 with needs("mcp"):
-    from mcp import types
+    from mcp import Client, types
 
 log = logging.getLogger("retinue")
 
 BUDGET = 30_000
 """Characters of declarations, past which an agent finds these tools by search."""
+MOST_PAGES = 100
 ANSWERS = "retinue/answers"
+_COMBINED = ("allOf", "anyOf", "oneOf")
+_NOT_AT_TOP = (*_COMBINED, "not", "enum", "const")
 _SHOWN = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
@@ -156,6 +159,19 @@ class _McpTool(Governed):
     @property
     def shape(self) -> Shape:
         return self._shape
+
+    @cached_property
+    def parameters(self) -> Json:
+        """Providers refuse a whole request for a union at the top. Validation still sees it."""
+        schema = self._shape.schema
+        branches = [b for key in _COMBINED for b in schema.get(key, ()) if isinstance(b, dict)]
+        options: dict[str, list[Json]] = {}
+        for name, field in (pair for b in branches for pair in b.get("properties", {}).items()):
+            if field not in options.setdefault(name, []):
+                options[name].append(field)
+        fields = {name: {"anyOf": some} if some[1:] else some[0] for name, some in options.items()}
+        kept = {key: value for key, value in schema.items() if key not in _NOT_AT_TOP}
+        return kept | {"properties": fields | schema["properties"]}
 
     def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
         return [Access("tool")]
@@ -304,7 +320,12 @@ class _Resources(Governed):
             return _outcome(
                 (await _on_its_loop(use(lambda client: client.read_resource(uri)))).contents
             )
-        listed = await _on_its_loop(use(lambda client: client.list_resources()))
-        return Outcome(
-            "\n".join(f"{one.uri} {one.description or one.name}" for one in listed.resources)
-        )
+        listed = await _on_its_loop(use(_all_resources))
+        return Outcome("\n".join(f"{one.uri} {one.description or one.name}" for one in listed))
+
+
+async def _all_resources(client: Client) -> list[types.Resource]:
+    pages = [await client.list_resources()]
+    while (cursor := pages[-1].next_cursor) and len(pages) < MOST_PAGES:
+        pages.append(await client.list_resources(cursor=cursor))
+    return [resource for page in pages for resource in page.resources]

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import math
 import os
 import sys
 import threading
@@ -20,7 +21,14 @@ from retinue.messages import Json, as_text
 
 with needs("mcp"):
     import httpx2
-    from mcp import Client, MCPError, StdioServerParameters, types
+    from mcp import (
+        Client,
+        ConnectionClosedError,
+        MCPError,
+        SessionNotFoundError,
+        StdioServerParameters,
+        types,
+    )
     from mcp.client.sse import sse_client
     from mcp.client.stdio import stdio_client
     from mcp.client.streamable_http import streamable_http_client
@@ -87,6 +95,17 @@ def reason_of(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
+async def _all_tools(client: Client) -> list[types.Tool]:
+    """Each new client needs this, to learn which arguments a server wants in headers."""
+    tools: list[types.Tool] = []
+    cursor, more = None, bool(client.server_capabilities.tools)
+    while more:
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        more = bool(cursor := page.next_cursor)
+    return tools
+
+
 class Connection:
     """Every method runs on the servers' loop."""
 
@@ -96,6 +115,7 @@ class Connection:
         self._holder: asyncio.Task[None] | None = None
         self._stop = asyncio.Event()
         self._calls: dict[str, _Call] = {}
+        self._tools: list[types.Tool] = []
 
     async def client(self) -> Client:
         """It starts the server if that is not running."""
@@ -117,25 +137,20 @@ class Connection:
     async def listing(self) -> tuple[list[types.Tool], bool]:
         """Its tools, and whether it has resources."""
         client = await self.client()
-        tools: list[types.Tool] = []
-        async with asyncio.timeout(self._start_timeout):
-            cursor, more = None, bool(client.server_capabilities.tools)
-            while more:
-                page = await client.list_tools(cursor=cursor)
-                tools += page.tools
-                more = bool(cursor := page.next_cursor)
-        return tools, bool(client.server_capabilities.resources)
+        return self._tools, bool(client.server_capabilities.resources)
 
-    async def use(self, work: Callable[[Client], Awaitable[T]]) -> T:
+    async def use(self, work: Callable[[Client], Awaitable[T]], *, again: bool = True) -> T:
         client = await self.client()
         try:
             return await work(client)
-        except MCPError as error:
-            if error.code != types.CONNECTION_CLOSED:
-                raise ToolError(reason_of(error)) from None
+        except (ConnectionClosedError, SessionNotFoundError) as error:
             if self._ready and self._ready.done() and self._ready.result() is client:
                 await self.close()
+            if again and isinstance(error, SessionNotFoundError):  # Expired, so nothing was run.
+                return await self.use(work, again=False)
             raise ConnectionError from None
+        except MCPError as error:
+            raise ToolError(reason_of(error)) from None
 
     async def call(self, key: str, name: str, arguments: Json, more: Json) -> Any:
         """The call's result, or a `Question` from the middle of it. `key` names the call."""
@@ -192,8 +207,14 @@ class Connection:
         try:
             async with (
                 asyncio.timeout(self._start_timeout) as starting,
-                Client(self._transport(), elicitation_callback=self._elicit) as client,
+                # Validation may send a request after a call, and `use` would then repeat both.
+                Client(
+                    self._transport(),
+                    elicitation_callback=self._elicit,
+                    validate_tool_results=False,
+                ) as client,
             ):
+                self._tools = await _all_tools(client)
                 starting.reschedule(None)
                 ready.set_result(client)
                 await stop.wait()
@@ -219,7 +240,7 @@ class Connection:
                 )
                 transport = stdio_client(program, errors)
             elif address.type == "sse":
-                transport = sse_client(address.url, headers=address.headers)
+                transport = sse_client(address.url, address.headers, sse_read_timeout=math.inf)
             else:
                 http = httpx2.AsyncClient(
                     headers=address.headers, timeout=httpx2.Timeout(30, read=None)

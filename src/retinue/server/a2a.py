@@ -1,6 +1,7 @@
 """The main agent over A2A. A context is a session, and a task is one of its turns."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from hashlib import sha256
@@ -27,6 +28,7 @@ with needs("a2a"):
 
 OWNER = "a2a"
 POLL = 0.05
+LISTED = 10_000
 _WORKING, _ASKING = State.TASK_STATE_WORKING, State.TASK_STATE_INPUT_REQUIRED
 _AT_OPERATOR = State.TASK_STATE_AUTH_REQUIRED
 _ENDED = {
@@ -104,18 +106,26 @@ class _Handler(RequestHandler):
         return await self._task(params.id)
 
     async def on_list_tasks(self, params: Any, context: Any) -> Any:
-        """The latest task of each of the latest contexts."""
-        tasks = []
-        for info in await self._store.sessions(owner=OWNER, limit=params.page_size or 50):
-            if (
-                self._site.has(info)
-                and info.agent == self._agent
-                and params.context_id in ("", info.id)
-            ):
-                history = await self._history(info.id)
-                tasks.append(await self._task(_task_id(info.id, len(history.turns)), history))
-        tasks = [task for task in tasks if params.status in (0, task.status.state)]
-        return types.ListTasksResponse(tasks=tasks, page_size=len(tasks), total_size=len(tasks))
+        """The latest task of each of the latest contexts. A page's token is its offset."""
+        size = params.page_size if params.HasField("page_size") else 50
+        if not (1 <= size <= 100 and re.fullmatch("[0-9]{0,9}", params.page_token)):
+            raise errors.InvalidParamsError("A page has 1 to 100 tasks, and a token of ours.")
+        contexts = [
+            info.id
+            for info in await self._store.sessions(owner=OWNER, limit=LISTED)
+            if self._site.has(info)
+            and info.agent == self._agent
+            and params.context_id in ("", info.id)
+            and (not params.status or (await self._latest(info.id)).status.state == params.status)
+        ]
+        start = int(params.page_token or 0)
+        tasks = [await self._latest(session) for session in contexts[start : start + size]]
+        for task in () if params.include_artifacts else tasks:
+            task.ClearField("artifacts")
+        following = str(start + size) if start + size < len(contexts) else ""
+        return types.ListTasksResponse(
+            tasks=tasks, next_page_token=following, page_size=size, total_size=len(contexts)
+        )
 
     async def _no_push(self, params: Any, context: Any) -> Any:
         raise errors.PushNotificationNotSupportedError
@@ -138,6 +148,8 @@ class _Handler(RequestHandler):
             raise errors.InvalidParamsError("The message has no id.")
         if message.task_id:
             task, task_id = await self._task(message.task_id), message.task_id
+            if message.context_id not in ("", task.context_id):
+                raise errors.InvalidParamsError("The task is in another context.")
             stored = await self._events(task.context_id, 0)
             if any(isinstance(e, Answered) and e.answer.token == key for e in stored):
                 return task_id, None
@@ -189,6 +201,10 @@ class _Handler(RequestHandler):
         if not history.turn or history.turn.tool != self._agent:
             raise errors.TaskNotFoundError
         return history
+
+    async def _latest(self, session: str) -> Any:
+        history = await self._history(session)
+        return await self._task(_task_id(session, len(history.turns)), history)
 
     async def _task(self, task_id: str, history: History | None = None) -> Any:
         session, _, number = task_id.partition("~")

@@ -85,8 +85,7 @@ class McpService:
             else:
                 result = await _watched(context, session, session.send(arguments.get("prompt", "")))
                 asks = True
-            capabilities = context.session.client_capabilities
-            while result.pending and asks and capabilities and capabilities.elicitation:
+            while result.pending and asks and _shows_forms(context.session.client_capabilities):
                 first = result.pending[0]
                 if context.protocol_version >= STATELESS:
                     form = types.ElicitRequest(params=types.ElicitRequestFormParams(**_form(first)))
@@ -118,6 +117,12 @@ class McpService:
             key: data[key] for key in ("session", "status", "output", "pending")
         }
         return told
+
+
+def _shows_forms(capabilities: types.ClientCapabilities | None) -> bool:
+    """Naming no mode means forms."""
+    modes = capabilities.elicitation if capabilities else None
+    return modes is not None and (modes.form is not None or modes.url is None)
 
 
 def _told(text: str, failed: bool) -> types.CallToolResult:
