@@ -1,8 +1,9 @@
 PYTHON ?= python3
+FOLDER ?= examples/purchase
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-cluster cluster lint bench
 
 # uv installs in seconds what takes pip a minute, and is itself installed by pip.
 .venv/ready: pyproject.toml
@@ -16,8 +17,15 @@ demo: .venv/ready
 	@sh examples/purchase/demo.sh
 
 test: .venv/ready
-	$(BIN)/pytest -n 2 -m 'not embedded'
+	$(BIN)/pytest -n 2 -m 'not embedded and not cluster'
 	$(BIN)/pytest -m embedded
+
+test-cluster: .venv/ready
+	$(BIN)/python dev/services.py
+	$(BIN)/pytest -n 2 -m cluster
+
+cluster: .venv/ready
+	@exec $(BIN)/python dev/services.py $(FOLDER)
 
 lint: .venv/ready
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import services
 from support.server import Server
 
 from retinue.models import choice
@@ -19,7 +20,7 @@ def private_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     for name in list(os.environ):
         ours = name.startswith("RETINUE_") and name != "RETINUE_TEST_DATA"
-        if ours or name.startswith((*PREFIXES, "BRAVE_", "SEARXNG_")):
+        if ours or name.startswith((*PREFIXES, "BRAVE_", "SEARXNG_", "TEMPORAL_", "PG")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("HF_HOME", HUB_CACHE)
@@ -57,3 +58,33 @@ def corpus(shared, tmp_path_factory):
     return folder, [
         json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()
     ]
+
+
+def _service(kind, program):
+    if not services.find(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return kind()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with _service(services.Postgres, "initdb") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    with _service(services.Temporal, "temporal") as running:
+        yield running
+
+
+@pytest.fixture
+def database(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.cluster)])
+def each_store(request, monkeypatch, private_home):
+    """Makes each kind of journal the default store in turn."""
+    if request.param == "postgres":
+        monkeypatch.setenv("RETINUE_STORE", request.getfixturevalue("database"))

@@ -12,6 +12,7 @@ from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.utils.errors import InvalidParamsError, TaskNotFoundError
+from services import free_port
 from starlette.applications import Starlette
 from support.agents import echo, scripted
 from support.folders import (
@@ -26,7 +27,7 @@ from support.folders import (
     wait_until,
     write,
 )
-from support.listeners import BEARER, TOKEN, free_port, listening
+from support.listeners import BEARER, TOKEN, listening
 from support.server import Raw
 
 from retinue import Session, Tasks, TextDelta

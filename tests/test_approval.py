@@ -10,6 +10,8 @@ from retinue.errors import AlreadyAnswered, InvalidAnswer, StoreError, UnknownRe
 from retinue.events import Asked
 from retinue.testing import call
 
+pytestmark = pytest.mark.usefixtures("each_store")
+
 
 def nested(log, **options):
     """New objects each time, as in a new process."""

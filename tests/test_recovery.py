@@ -107,6 +107,7 @@ async def crashed_in_third_tool(monkeypatch, **options):
     return Session(agent, id="s"), log
 
 
+@pytest.mark.usefixtures("each_store")
 @pytest.mark.parametrize(
     ("settle", "runs", "told"),
     [
@@ -126,12 +127,14 @@ async def test_f27_an_unknown_outcome_is_the_operators_to_settle(monkeypatch, se
     assert log == runs
 
 
+@pytest.mark.usefixtures("each_store")
 @pytest.mark.parametrize("promise", ["read_only", "idempotent"])
 async def test_a_safe_tool_runs_again_unasked(monkeypatch, promise):
     session, log = await crashed_in_third_tool(monkeypatch, **{promise: True})
     assert ((await session.resume()).status, log) == ("done", [1, 2, 3, 3])
 
 
+@pytest.mark.usefixtures("each_store")
 async def test_f25_a_message_after_a_crash_closes_the_started_call(monkeypatch):
     session, log = await crashed_in_third_tool(monkeypatch)
     assert (await session.send("what happened?")).status == "done"

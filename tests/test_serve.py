@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
+from services import free_port
 from support.folders import (
     PAYMENT,
     PURCHASE,
@@ -19,7 +20,7 @@ from support.folders import (
     wait_until,
     write,
 )
-from support.listeners import BEARER, TOKEN, free_port, listening
+from support.listeners import BEARER, TOKEN, listening
 from support.server import Raw
 
 from retinue.testing import call

@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from retinue.blocking import run as run
     from retinue.callbacks import Callbacks as Callbacks
+    from retinue.cluster import Cluster as Cluster
     from retinue.delegation.flows import flow as flow
     from retinue.delegation.patterns import loop as loop
     from retinue.delegation.patterns import parallel as parallel
@@ -38,6 +39,7 @@ else:
     _MODULES = {
         "blocking": "run",
         "callbacks": "Callbacks",
+        "cluster": "Cluster",
         "delegation.flows": "flow",
         "delegation.patterns": "loop parallel sequence",
         "delegation.tasks": "Tasks",

@@ -238,6 +238,10 @@ class Retrying(Event):
     delay: float
 
 
+class Submitted(Event):
+    """What was asked of the session is stored, and waits for one of the pool's workers."""
+
+
 StoredEvent = (
     TurnStarted
     | TurnFinished
@@ -273,5 +277,9 @@ class Cancel(Struct, frozen=True, tag=True):
     pass
 
 
-Post = Send | Answer | Cancel
+class Resume(Struct, frozen=True, tag=True):
+    """Try a turn again that ended on a provider's failure or at a limit."""
+
+
+Post = Send | Answer | Cancel | Resume
 """What anyone may put in a session's inbox."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from retinue.errors import InvalidAnswer, UnknownSession
@@ -14,6 +14,7 @@ from retinue.events import (
     ModelReplied,
     Request,
     Retrying,
+    Submitted,
     TextDelta,
 )
 from retinue.journal import SessionInfo
@@ -44,15 +45,17 @@ class Host:
         self._reopen = reopen
         self.store = store if isinstance(store, Store) else Store(store)
         self._running: dict[asyncio.Task[None], Session[Any]] = {}
-        self._readers: dict[str, set[asyncio.Queue[Event]]] = {}
+        self._readers: dict[str, set[asyncio.Queue[Event | None]]] = {}
         self._pending: dict[str, tuple[float, list[Request]]] = {}
         """Of paused sessions, as of their last change, since an inbox is read again and again."""
-        self._writing: dict[Session[Any], dict[str, list[Event]]] = {}
+        self._writing: dict[str, dict[str, list[Event]]] = {}
+        """By session and path: the text so far of the replies that are being written."""
+        self._relays: dict[str, list[object]] = {}
 
     async def __aenter__(self) -> Self:
         for info in await self.store.sessions(status="interrupted", limit=EVERY):
             try:
-                if session := self._reopen(info):
+                if (session := self._reopen(info)) and not session.cluster:
                     await self.start(session, session.resume())
             except Exception as error:
                 log.warning(f"Session {info.id} was not resumed: {error!r}")
@@ -102,15 +105,23 @@ class Host:
         self, session: str, *, after: int = 0, owner: str | None = None
     ) -> AsyncIterator[Event]:
         """The events above `after`, the text that is being written, and all that follows."""
-        live: asyncio.Queue[Event] = asyncio.Queue()
-        for running, paths in self._writing.items():
-            for path, deltas in paths.items() if running.id == session else ():
-                text = "".join(getattr(delta, "text", "") for delta in deltas)
-                live.put_nowait(TextDelta(text, path=path, time=deltas[-1].time))
+        live: asyncio.Queue[Event | None] = asyncio.Queue()
+        for path, deltas in self._writing.get(session, {}).items():
+            text = "".join(getattr(delta, "text", "") for delta in deltas)
+            live.put_nowait(TextDelta(text, path=path, time=deltas[-1].time))
+
+        def hear(delta: Event | None) -> None:
+            if session not in self._relays and live.qsize() < BACKLOG:
+                live.put_nowait(None)  # What was stored before it comes first.
+                if delta:
+                    live.put_nowait(delta)
+
         readers = self._readers.setdefault(session, set())
         readers.add(live)
         replied: dict[str, float] = {}
         event: Event | None = None
+        watching = ExitStack()
+        watching.enter_context(self.store.journal.watch(session, hear))
         try:
             while True:
                 if event is None or event.seq > after + 1:
@@ -129,6 +140,7 @@ class Host:
                     async with asyncio.timeout(POLL):
                         event = await live.get()
         finally:
+            watching.close()
             readers.discard(live)
             if not readers:
                 del self._readers[session]
@@ -139,7 +151,9 @@ class Host:
         work: Callable[[], Awaitable[Result[Any]]],
         stored: "asyncio.Future[str]",
     ) -> None:
-        writing, answered = self._writing.setdefault(session, {}), ""
+        writing, answered = self._writing.setdefault(session.id, {}), ""
+        relays = self._relays.setdefault(session.id, [])
+        relays.append(stored)
 
         def settle(rejection: str = "") -> None:
             if not stored.done():
@@ -147,11 +161,16 @@ class Host:
 
         try:
             async for event in session.stream(work()):
+                if isinstance(event, Submitted):  # It is stored, though every worker may be busy.
+                    asyncio.get_running_loop().call_later(CHECK, settle)
+                    continue
                 if isinstance(event, Answered):  # Its call checks it, and may yet reject it.
                     answered = event.path
                     asyncio.get_running_loop().call_later(CHECK, settle)
                 elif event.path.startswith(answered):
                     settle(event.reason if isinstance(event, AnswerRejected) else "")
+                if relays[0] is not stored:  # It follows what an earlier one already relays.
+                    continue
                 if isinstance(event, TextDelta):
                     writing.setdefault(event.path, []).append(event)
                 elif isinstance(event, ModelReplied | Retrying):
@@ -164,4 +183,6 @@ class Host:
                 log.warning(f"Session {session.id}: {error}")
         finally:
             settle()
-            self._writing.pop(session, None)
+            relays.remove(stored)
+            if not relays:
+                del self._relays[session.id], self._writing[session.id]

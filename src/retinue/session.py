@@ -1,13 +1,16 @@
 """The public `Session`: the kernel plus the default hooks."""
 
 import asyncio
+import logging
 import os
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from importlib import import_module
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 import msgspec
 
@@ -15,9 +18,10 @@ from retinue.budget import Budget
 from retinue.compaction import Compaction
 from retinue.delegation.flows import call_for_value
 from retinue.delegation.transfer import Cast, Floor, Speaking
-from retinue.errors import ConfigError, InvalidAnswer
-from retinue.events import Answer, Cancel, Event, Post, Request, Send
-from retinue.journal import Profile, acquire
+from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
+from retinue.events import Answer, Cancel, Event, Post, Request, Resume, Send, Submitted
+from retinue.following import Follower
+from retinue.journal import UNFINISHED, Lease, Profile, acquire
 from retinue.messages import Json, Media, well_formed
 from retinue.models import Model, Models
 from retinue.models.choice import Choice
@@ -36,8 +40,13 @@ from retinue.runtime.requests import send
 from retinue.runtime.run import Listener, Run, Setup
 from retinue.store import Location, Store
 
-FOLLOW = 0.05
-"""Seconds between looks at a session that another holder is running."""
+if TYPE_CHECKING:
+    from retinue.cluster import Cluster
+
+log = logging.getLogger("retinue")
+
+EXPLAIN = 5.0
+"""Seconds in a pool's queue after which the reason is looked for."""
 _DEFAULT_LIMITS = Limits()
 
 
@@ -54,6 +63,7 @@ class Session(Generic[Output]):
         owner: Stored when the session starts. Only the same owner, or none, can reopen it.
         metadata: JSON data, stored when the session starts.
         hooks: For every agent in the tree.
+        cluster: A pool whose workers run the session, with their own agent, model and hooks.
     """
 
     def __init__(
@@ -70,6 +80,7 @@ class Session(Generic[Output]):
         metadata: Json | None = None,
         limits: Limits = _DEFAULT_LIMITS,
         hooks: Sequence[Hook] = (),
+        cluster: "Cluster | None" = None,
         origin: Json | None = None,
     ) -> None:
         if not isinstance(agent, Agent):
@@ -79,7 +90,11 @@ class Session(Generic[Output]):
         self.agent, self.id = agent, id or _token()
         self.store = store if isinstance(store, Store) else Store(store)
         self._profile = Profile(agent.name, owner, _plain(metadata, "metadata"), origin or {})
+        self.cluster = cluster
+        if cluster:
+            cluster.journal(self.store)
         self._listeners: list[Listener] = []
+        self._follower = Follower(self._listeners)
         chosen = Models(models or {}, model or agent.model, default_model)
         chain = _default_hooks(_is_traced()).plus(hooks)
         self._setup = Setup(
@@ -116,7 +131,8 @@ class Session(Generic[Output]):
         """
         if not isinstance(prompt, str) or not prompt.strip():
             raise ConfigError(f"The prompt must be some text, not {prompt!r}.")
-        self._check_model()
+        if not self.cluster:
+            self._check_model()
         return await self._advance(Send(key or _token(), well_formed(prompt), tuple(media)))
 
     async def approve(
@@ -160,7 +176,7 @@ class Session(Generic[Output]):
 
     async def resume(self) -> Result[Output]:
         """Go on after a crash, a suspend, a provider's failure or a limit that is now raised."""
-        return await self._advance(None, retry=True)
+        return await self._advance(Resume())
 
     async def cancel(self) -> Result[Output]:
         """Stop the turn, wherever it runs, and any queued messages. The conversation is kept."""
@@ -172,8 +188,21 @@ class Session(Generic[Output]):
         if driver := self._driver:
             driver.suspend()
             while self._driver is driver:
-                await asyncio.sleep(FOLLOW / 10)
+                await asyncio.sleep(0.005)
         return await self.result()
+
+    async def work(self) -> None:
+        """For a worker: do in this process whatever is left to do, and nothing new."""
+        suspends = self._suspends
+        history = await self._read()
+        if history.open_turn:
+            self._check_model()  # A worker that lacks a key must not end a turn half done.
+        if suspends == self._suspends:
+            await self._run_here(history, None)
+
+    async def cancel_under(self, lease: Lease, history: History) -> None:
+        """For whoever already holds the lease. It starts nothing."""
+        await self._drive(lease, history, Cancel(), suspended=True)
 
     async def stream(self, action: str | Awaitable[Result[Output]]) -> AsyncIterator[Event]:
         """Send a message, and yield the whole tree's events until the session is at rest.
@@ -247,51 +276,103 @@ class Session(Generic[Output]):
         history = await self._read()
         request = open_request(history, request_id, self.id)
         check_fit(request, answer)
-        self._check_model()
+        if not self.cluster:
+            self._check_model()
         answer = msgspec.structs.replace(answer, request=request.id)
         return await self._advance(answer, turn=next(reversed(history.turns)))
 
-    async def _advance(
-        self, post: Post | None, *, retry: bool = False, turn: str = ""
-    ) -> Result[Output]:
-        """Run the session if its lease is free. Else leave the post for the holder, and follow."""
+    async def _advance(self, post: Post, *, turn: str = "") -> Result[Output]:
         history, self._history = self._history or History(), None
-        journal, unsent, following, suspends = self.store.journal, post, False, self._suspends
-        while True:
-            lease, events = await acquire(journal, self.id, self._profile, history.length, unsent)
-            history.extend(events)
-            for event in events if following else ():
-                for listener in self._listeners:
-                    listener(event)
-            if lease:
-                break
-            if isinstance(post, Answer):
-                check_taken(history, post)
-            if suspends != self._suspends:
-                return self._result(history)
-            unsent, following, retry = None, True, False
-            await asyncio.sleep(FOLLOW)
-        driver = self._driver = Driver(Run(self._setup, lease, history), self.agent)
-        if suspends != self._suspends:
-            driver.suspend()
-        try:
-            await driver.advance(unsent, retry=retry)
-        finally:
-            if self._driver is driver:
-                self._driver = None
-        if lease.error:
-            raise lease.error
-        history.forget_unsaved_state()
+        if self.cluster:
+            await self._run_on(self.cluster, history, post)
+        else:
+            await self._run_here(history, post)
         self._history = history
         if isinstance(post, Answer):
             check_taken(history, post)
         return self._result(history, post.token if isinstance(post, Send) else turn)
 
+    async def _run_here(self, history: History, post: Post | None) -> None:
+        """Run the session if its lease is free. Else leave the post for the holder, and follow."""
+        journal, suspends = self.store.journal, self._suspends
+        # A `Resume` must not outlast the run that is under way, and try it again if it fails.
+        mailed = None if isinstance(post, Resume) else post
+        lease, events = await acquire(journal, self.id, self._profile, history.length, mailed)
+        history.extend(events)
+        if lease:
+            return await self._drive(lease, history, post, suspended=suspends != self._suspends)
+        with self._follower.watching(journal, self.id) as change:
+            while not lease:
+                if isinstance(post, Answer):
+                    check_taken(history, post)
+                if suspends != self._suspends:
+                    return
+                await change()
+                deltas = self._follower.take_deltas()
+                lease, events = await acquire(journal, self.id, self._profile, history.length, None)
+                self._catch_up(history, events, deltas)
+        await self._drive(lease, history, None, suspended=suspends != self._suspends)
+
+    async def _run_on(self, cluster: "Cluster", history: History, post: Post) -> None:
+        """Leave the post for the pool, and follow until the session is at rest."""
+        journal, profile, suspends = self.store.journal, self._profile, self._suspends
+        with suppress(UnknownSession):  # A message creates it, and any other post is refused below.
+            history.extend(await self.events(history.length))
+        mailed = None if isinstance(post, Resume) and not history.resumable_turn else post
+        with self._follower.watching(journal, self.id) as change:
+            if isinstance(post, Cancel):  # It needs no worker, unless one holds the session.
+                lease, events = await acquire(journal, self.id, profile, history.length, post)
+                self._catch_up(history, events, [])
+                if lease:
+                    await self.cancel_under(lease, history)
+            else:
+                await cluster.submit(self.store, self.id, profile, history.length, mailed)
+            self._follower.tell([], [Submitted(path="", time=time.time())])
+            explain_at = time.monotonic() + EXPLAIN
+            while suspends == self._suspends:
+                deltas = self._follower.take_deltas()
+                status = (await journal.info(self.id, profile.owner)).status
+                self._catch_up(history, await self.events(history.length), deltas)
+                if status not in UNFINISHED:
+                    return
+                if isinstance(post, Answer):
+                    check_taken(history, post)
+                if status != "running" and time.monotonic() > explain_at:
+                    explain_at += 12 * EXPLAIN
+                    if obstacle := await cluster.obstacle(self.id):
+                        log.warning(f"Session {self.id} waits. {obstacle}")
+                await change()
+
+    def _catch_up(self, history: History, events: list[Event], deltas: list[Event]) -> None:
+        history.extend(events)
+        if not self._driver:  # Else the listeners hear it all at first hand.
+            self._follower.tell(events, deltas)
+
+    async def _drive(
+        self, lease: Lease, history: History, post: Post | None, *, suspended: bool
+    ) -> None:
+        driver = self._driver = Driver(Run(self._setup, lease, history), self.agent)
+        if suspended:
+            driver.suspend()
+        if lease.may_lapse:
+            self._listeners.append(lease.publish)
+        try:
+            await driver.advance(post)
+        finally:
+            self._follower.told = lease.committed
+            if lease.may_lapse:
+                self._listeners.remove(lease.publish)
+            if self._driver is driver:
+                self._driver = None
+        if lease.error:
+            raise lease.error
+        history.forget_unsaved_state()
+
     def _result(self, history: History, token: str = "") -> Result[Output]:
         turn, output = history.turns.get(token) or history.turn, self.agent.output
         if turn and self.agent.transfers:  # The type is that of the agent that answered.
             output = Cast.of(self.agent).agents.get(turn.agent, self.agent).output
-        if token in history.queue:
+        if token in history.queue or (token and token not in history.turns):
             return Result(self.id, "paused", pending=list(history.pending.values()))
         return result_of(self.id, history, turn, output.load if output else None)
 

@@ -6,22 +6,25 @@ from datetime import timedelta
 
 from retinue.events import Event, Request
 from retinue.journal import SessionInfo, StoredStatus, default_location, open_journal
+from retinue.journal.base import without_password
 from retinue.runtime.history import History
 
 Location = str | os.PathLike[str] | None
 
 
 class Store:
-    """A SQLite file, or `":memory:"`. The default is `$RETINUE_STORE`, else the user's own file.
+    """A SQLite file, a `postgresql://` URL or `":memory:"`.
 
+    The default is `$RETINUE_STORE`, else the user's own file.
     Where a method is given an `owner`, another owner's session raises `UnknownSession`.
     """
 
     def __init__(self, location: Location = None) -> None:
         given = os.fspath(location or default_location())
-        is_path = given != ":memory:" and "://" not in given
-        self.location = os.path.realpath(os.path.expanduser(given)) if is_path else given
-        self.journal = open_journal(self.location)
+        if given != ":memory:" and "://" not in given:
+            given = os.path.realpath(os.path.expanduser(given))
+        self.journal = open_journal(given)
+        self.location = without_password(given) if "://" in given else given
 
     async def sessions(
         self, *, owner: str | None = None, status: StoredStatus | None = None, limit: int = 100

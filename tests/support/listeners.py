@@ -1,17 +1,11 @@
 """`retinue serve` and `retinue mcp --http` as real processes."""
 
-import socket
 from contextlib import contextmanager
 
 from support.folders import start
 
 TOKEN = "a-test-token"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from retinue import __version__
 
 MODES = ("default", "acceptEdits", "plan", "dontAsk", "bypassPermissions")
-STATUSES = ("done", "paused", "limited", "failed", "cancelled", "running", "interrupted")
+STATUSES = ("done", "paused", "limited", "failed", "cancelled", "running", "interrupted", "queued")
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
@@ -55,9 +55,14 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     command("cancel", "turns:cancel", "Stop a session's turn", "id", "store", "json")
     command("show", "sessions:show", "Show what a session did", "id", "store", "json")
 
-    sessions = command("sessions", "sessions:manage", "List or delete sessions", "store", "json")
-    sessions.add_argument("action", nargs="?", choices=("list", "delete", "prune"), default="list")
-    sessions.add_argument("ids", nargs="*", metavar="ID", help="the sessions to delete")
+    sessions = command(
+        "sessions", "sessions:manage", "List, copy or delete sessions", "store", "json"
+    )
+    sessions.add_argument(
+        "action", nargs="?", choices=("list", "copy", "delete", "prune"), default="list"
+    )
+    sessions.add_argument("ids", nargs="*", metavar="ID", help="the sessions to copy or delete")
+    sessions.add_argument("--to", metavar="STORE", help="where to copy them; all, without ids")
     sessions.add_argument("--status", choices=STATUSES)
     sessions.add_argument("--owner")
     sessions.add_argument("-n", type=int, default=50, help="how many to list (default: 50)")
@@ -92,6 +97,14 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "serve", "serving:serve", "Serve the web console, the HTTP API and A2A", *serving
     )
     serve.add_argument("--url", help="where clients reach it, if behind a proxy")
+    worker = command(
+        "worker", "working:worker", "Run a pool's sessions", "folder", "cluster", "store"
+    )
+    worker.add_argument(
+        "--concurrency", type=int, default=100, metavar="N", help="sessions at once (default: 100)"
+    )
+    worker.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    worker.add_argument("--port", type=int, help="serve /health here")
     init = command("init", "scaffold:init", "Start a project, a skill or an agent")
     init.add_argument("words", nargs="*", metavar="[DIR | skill NAME | agent NAME]")
     init.add_argument("-C", dest="folder", metavar="DIR", help="the project folder")
@@ -123,6 +136,15 @@ def _launch(parser: ArgumentParser) -> None:
         "--fail-on-denied", action="store_true", help="exit with 1 if any call was denied"
     )
     _limits(parser)
+    _cluster(parser)
+
+
+def _cluster(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--queue", metavar="NAME", help="the pool of workers, in place of [cluster]"
+    )
+    parser.add_argument("--temporal", metavar="HOST:PORT", help="default: $TEMPORAL_ADDRESS")
+    parser.add_argument("--namespace", help="Temporal's (default: $TEMPORAL_NAMESPACE)")
 
 
 def _limits(parser: ArgumentParser) -> None:
@@ -141,6 +163,7 @@ _GROUPS: dict[str, Callable[[ArgumentParser], object]] = {
     "launch": _launch,
     "limits": _limits,
     "listen": _listen,
+    "cluster": _cluster,
     "id": lambda parser: parser.add_argument("session", metavar="ID"),
     "request": lambda parser: parser.add_argument(
         "request", nargs="?", metavar="REQUEST", help="may be left out when only one is open"

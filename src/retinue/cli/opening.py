@@ -10,9 +10,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from retinue.cli.terminal import ask, at_terminal
+from retinue.cluster import Cluster
 from retinue.errors import ConfigError, UnknownSession
 from retinue.project import Launch, Project
 from retinue.project.trust import remember_trust
+from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
 from retinue.runtime.names import choices
 from retinue.session import Session
@@ -26,6 +28,8 @@ def launch_from_flags(options: Namespace, store: Store) -> Launch:
     if options.session:
         with suppress(UnknownSession):
             launch = Launch.of(asyncio.run(store.info(options.session)))
+    if launch.cluster and (options.folder or not os.path.isdir(launch.folder)):
+        launch = replace(launch, folder=folder)  # It may have begun on another machine.
     if options.folder and launch.folder != folder:
         raise ConfigError(
             f"Session {options.session} belongs to {launch.folder}. Drop -C, or use another id."
@@ -41,7 +45,14 @@ def launch_from_flags(options: Namespace, store: Store) -> Launch:
         mode=options.permission_mode or launch.mode,
         sandbox=options.sandbox == "on" if options.sandbox else launch.sandbox,
         fail_on_denied=options.fail_on_denied or launch.fail_on_denied,
+        cluster=cluster_flags(options) or launch.cluster,
     )
+
+
+def cluster_flags(options: Namespace) -> Cluster | None:
+    if not options.queue and (options.temporal or options.namespace):
+        raise ConfigError("--temporal and --namespace go with --queue NAME.")
+    return Cluster(options.queue, options.temporal, options.namespace) if options.queue else None
 
 
 def stored_launch(options: Namespace, store: Store) -> Launch:
@@ -80,6 +91,11 @@ def open_session(
     launch: Launch, session: str | None, store: Store, *, may_ask: bool = False
 ) -> Session[Any]:
     return session_in(enter_project(launch, may_ask=may_ask), launch, session, store)
+
+
+def without_agent(session: str, store: Store, cluster: Cluster | None) -> Session[Any]:
+    """Enough to cancel it, or to follow it on a pool, where its folder is not at hand."""
+    return Session(Agent("unused"), id=session, store=store, cluster=cluster)
 
 
 def enter_project(launch: Launch, *, may_ask: bool) -> Project:

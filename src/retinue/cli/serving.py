@@ -7,6 +7,7 @@ from argparse import Namespace
 from retinue.cli.opening import launch_from_flags
 from retinue.cli.terminal import output_reserved
 from retinue.project import Launch, Project
+from retinue.sockets import bind
 from retinue.store import Store
 
 
@@ -19,7 +20,7 @@ def mcp(options: Namespace) -> int:
     if options.port is None and not options.http:
         asyncio.run(service.over_stdio())
         return 0
-    from retinue.server.listening import bind, guarded, listen, token_from
+    from retinue.server.listening import guarded, listen, token_from
 
     listener, url = bind(options.host, 8000 if options.port is None else options.port)
     app = service.server.streamable_http_app(host=options.host)
@@ -28,7 +29,7 @@ def mcp(options: Namespace) -> int:
 
 
 def serve(options: Namespace) -> int:
-    from retinue.server.listening import bind, listen
+    from retinue.server.listening import listen
     from retinue.server.serving import whole_app
     from retinue.server.site import Site
 

@@ -9,8 +9,8 @@ from datetime import timedelta
 import msgspec
 
 from retinue.cli.drawing import commands_for, describe, dollars, plain_line, tokens, tree_lines
-from retinue.cli.terminal import output_reserved, print_json, print_table, say
-from retinue.errors import ConfigError
+from retinue.cli.terminal import complain, output_reserved, print_json, print_table, say
+from retinue.errors import ConfigError, StoreError, UnknownSession
 from retinue.result import result_of
 from retinue.runtime.history import History
 from retinue.store import Store
@@ -39,7 +39,11 @@ def show(options: Namespace) -> int:
         cost = dollars(turn.cost(below=True))
         lines.append(f"({usage.requests} model requests; tokens: {tokens(usage)}; {cost})")
     for request in result.pending:
-        lines += ["", describe(request), commands_for(request, info.id, options.store)]
+        lines += [
+            "",
+            describe(request),
+            commands_for(request, info.id, options.store and store.location),
+        ]
     if info.status == "interrupted":
         lines += ["", f"To go on: retinue resume {shlex.quote(info.id)}"]
     say("\n".join(lines))
@@ -47,13 +51,17 @@ def show(options: Namespace) -> int:
 
 
 def manage(options: Namespace) -> int:
-    if bool(options.ids) != (options.action == "delete"):
-        raise ConfigError("Ids go with delete, as in: retinue sessions delete ID")
+    if options.action != "copy" and bool(options.ids) != (options.action == "delete"):
+        raise ConfigError("Ids go with delete or copy, as in: retinue sessions delete ID")
+    if bool(options.to) != (options.action == "copy"):
+        raise ConfigError("--to goes with copy, as in: retinue sessions copy --to STORE")
     if options.action != "list" and (options.owner or options.status):
         raise ConfigError("--owner and --status only go with listing.")
     store = Store(options.store)
     if options.action == "list":
         return _list(store, options)
+    if options.action == "copy":
+        return asyncio.run(_copy(store, Store(options.to), options))
     for session in options.ids:
         asyncio.run(store.delete(session))
     deleted = len(options.ids)
@@ -66,6 +74,28 @@ def manage(options: Namespace) -> int:
     else:
         say(f"Sessions deleted: {deleted}.")
     return 0
+
+
+async def _copy(source: Store, target: Store, options: Namespace) -> int:
+    from retinue.copying import copy_session
+
+    if source.journal is target.journal:
+        raise ConfigError("--to names the store that is being read. Give another.")
+    counts = {"copied": 0, "present": 0, "failed": 0}
+    for session in options.ids or [info.id for info in await source.sessions(limit=10**9)]:
+        try:
+            counts["copied" if await copy_session(session, source, target) else "present"] += 1
+        except (StoreError, UnknownSession) as error:
+            complain(f"error: {error}")
+            counts["failed"] += 1
+    if options.json:
+        print_json(counts)
+    else:
+        say(
+            "Copied: {copied}. Already there: {present}. Failed: {failed}. Unfinished sessions go "
+            "on in the new store, and are cancelled in the old.".format(**counts)
+        )
+    return 1 if counts["failed"] else 0
 
 
 def _list(store: Store, options: Namespace) -> int:

@@ -1,7 +1,6 @@
 """The commands that move a session on: run, approve, deny, answer, resume and cancel."""
 
 import asyncio
-import os
 import shlex
 import signal
 import sys
@@ -14,14 +13,13 @@ from typing import Any, cast
 
 from retinue.cli.asking import Action, approve_with, dialogue
 from retinue.cli.drawing import commands_for, describe
-from retinue.cli.opening import launch_from_flags, open_session, stored_launch
+from retinue.cli.opening import launch_from_flags, open_session, stored_launch, without_agent
 from retinue.cli.terminal import ask, at_terminal, complain, output_reserved, print_json, say
 from retinue.errors import ConfigError, RequestError, UnknownSession
 from retinue.events import Request
 from retinue.messages import Json, as_text, json_object
 from retinue.project import Launch
 from retinue.result import Result
-from retinue.runtime.agent import Agent
 from retinue.session import Session
 from retinue.store import Store
 
@@ -68,7 +66,9 @@ def resume(options: Namespace) -> int:
 
 def cancel(options: Namespace) -> int:
     """Cancelling runs nothing, so it also works where the agent cannot be rebuilt."""
-    session = Session(Agent("unused"), id=options.session, store=options.store)
+    store = Store(options.store)
+    info = asyncio.run(store.info(options.session))
+    session = without_agent(info.id, store, Launch.of(info).cluster if info.origin else None)
     result = asyncio.run(session.cancel())
     if options.json:
         print_json(result.to_json())
@@ -88,6 +88,10 @@ def _go_on(options: Namespace, action: Action) -> int:
     launch = stored_launch(options, store)
 
     def reopen() -> Session[Any]:
+        if launch.cluster:
+            if getattr(options, "limit", None):
+                raise ConfigError("On a pool, raise a limit in the workers' retinue.toml.")
+            return without_agent(options.session, store, launch.cluster)
         try:
             return open_session(launch, options.session, store)
         except ConfigError as error:
@@ -100,7 +104,6 @@ def _carry_out(
     options: Namespace, launch: Launch, opener: Callable[[], Session[Any]], action: Action
 ) -> int:
     interactive = at_terminal() and not options.json
-    store = options.store and os.path.abspath(os.path.expanduser(options.store))
     with output_reserved():
         session = opener()
         result = asyncio.run(_until_rest(session, action, interactive))
@@ -113,7 +116,7 @@ def _carry_out(
                     result = asyncio.run(session.result())
     if launch.fail_on_denied and result.denied and result.status == "done":
         result = replace(result, status="failed", error="A call was denied (--fail-on-denied).")
-    _report(result, store)
+    _report(result, options.store and session.store.location)
     if options.json:
         print_json(result.to_json())
     elif result.output is not None:
@@ -169,7 +172,7 @@ async def _watch(session: Session[Any], action: Action) -> Result[Any]:
             view.refresh()
             await asyncio.sleep(0.1)
 
-    if session.model.provider != "local":  # That one first prints its own progress.
+    if session.cluster or session.model.provider != "local":  # That one prints its own progress.
         view.start()
     work, drawing = asyncio.ensure_future(action(session)), asyncio.create_task(redraw())
     try:

@@ -3,11 +3,12 @@
 import os
 
 from retinue.errors import ConfigError
-from retinue.journal.base import Journal, Profile, SessionInfo, StoredStatus
+from retinue.journal.base import UNFINISHED, Journal, Profile, SessionInfo, StoredStatus
 from retinue.journal.lease import Lease, acquire
 from retinue.journal.sqlite import SqliteJournal
 
 __all__ = [
+    "UNFINISHED",
     "Journal",
     "Lease",
     "Profile",
@@ -30,8 +31,13 @@ def default_location() -> str:
 
 def open_journal(location: str) -> Journal:
     scheme, is_url, _ = location.partition("://")
+    if is_url and scheme in ("postgresql", "postgres"):
+        from retinue.journal.postgres import PostgresJournal
+
+        return PostgresJournal.shared(location)
     if is_url:
         raise ConfigError(
-            f"A {scheme}:// store is not supported. Give the path of a SQLite file, or :memory:."
+            f"A {scheme}:// store is not supported. Give the path of a SQLite file, "
+            "a postgresql:// URL, or :memory:."
         )
     return SqliteJournal.shared(location)

@@ -1,23 +1,49 @@
 """What every kind of store provides."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from retinue.errors import StoreError
+from retinue.errors import StoreError, UnknownSession
 from retinue.events import Event, Post, Status, StoredEvent
 from retinue.messages import Json
 
-StoredStatus = Status | Literal["running", "interrupted"]
+StoredStatus = Status | Literal["running", "interrupted", "queued"]
+UNFINISHED = ("running", "interrupted", "queued")
+"""The statuses of a session that is not at rest."""
+TITLE = 200
+Hearer = Callable[[Event | None], None]
+"""Called when a session has changed, with a delta if there is one."""
 Mail = list[tuple[int, Post]]
 """Posts from an inbox, each with its rising number."""
 
 encode = msgspec.json.Encoder().encode
 decode_post: Callable[[bytes], Post] = msgspec.json.Decoder(Post).decode
 _decode_event = msgspec.json.Decoder(StoredEvent).decode
+
+
+def without_password(url: str) -> str:
+    """As it may be shown. The query goes too, since it can hold one."""
+    return re.sub(r"^(\w+://[^:@/]*):.*@", r"\1@", url, flags=re.DOTALL).partition("?")[0]
+
+
+def unknown_session(session: str, location: str) -> UnknownSession:
+    return UnknownSession(
+        f"There is no session {session!r} in the store {location}. Check the id and the store."
+    )
+
+
+def refuse_newer(location: str, version: int, known: int) -> None:
+    if version > known:
+        raise StoreError(
+            f"The store {location} has format {version}, and this retinue reads up to {known}. "
+            "Upgrade retinue."
+        )
 
 
 def decode_events(session: str, bodies: Sequence[bytes], after: int, least: int) -> list[Event]:
@@ -48,9 +74,14 @@ class SessionInfo(Profile, frozen=True, kw_only=True):
     title: str
     """The start of its first message."""
     status: StoredStatus
-    """`interrupted` is a turn whose process died or was suspended; `resume` goes on with it."""
+    """`interrupted` is a turn whose process died or was suspended; `resume` goes on with it.
+    A `queued` session of a PostgreSQL store has a post that no process has yet taken up."""
     created: float
     updated: float
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(self.agent, self.owner, self.metadata, self.origin)
 
 
 class Grant(Struct, frozen=True, gc=False):
@@ -65,6 +96,7 @@ class Grant(Struct, frozen=True, gc=False):
 class Write(Struct):
     """One session's share of a group commit."""
 
+    session: str
     grant: Grant
     first: int
     """The sequence number of the first body."""
@@ -75,6 +107,8 @@ class Write(Struct):
     """Give the lease up with this status, unless the inbox holds more."""
     force: bool = False
     """Give it up whatever the inbox holds."""
+    deltas: list[Event] = []
+    """For readers on other machines. They are not stored."""
 
 
 class Journal(ABC):
@@ -82,6 +116,9 @@ class Journal(ABC):
 
     Wherever a method takes an owner, another owner's session is treated as missing.
     """
+
+    spans_machines = False
+    """If so, a living holder's lease can lapse, and `watch` tells of changes and deltas."""
 
     @abstractmethod
     async def acquire(
@@ -100,12 +137,15 @@ class Journal(ABC):
         """
 
     @abstractmethod
-    async def inbox(self, keys: Sequence[int]) -> dict[int, Mail]:
-        """The waiting posts of these sessions."""
+    async def inbox(self, grants: Sequence[Grant]) -> dict[int, Mail]:
+        """The waiting posts of these sessions, by key. Their holder calls it again and again."""
 
     @abstractmethod
     def forget(self, grant: Grant) -> None:
         """This process no longer uses the lease, whether or not it could store that."""
+
+    def watch(self, session: str, hear: Hearer) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @abstractmethod
     async def read(self, session: str, owner: str | None, after: int) -> list[Event]: ...
@@ -118,6 +158,12 @@ class Journal(ABC):
         self, owner: str | None, status: StoredStatus | None, limit: int
     ) -> list[SessionInfo]:
         """The most recently changed first."""
+
+    @abstractmethod
+    async def restore(
+        self, info: SessionInfo, bodies: Sequence[bytes], posts: Sequence[Post]
+    ) -> bool:
+        """Add a whole session from another store, unless its id is taken."""
 
     @abstractmethod
     async def delete(self, session: str) -> None: ...

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from retinue.errors import StoreError
+from retinue.journal.base import refuse_newer
 
 T = TypeVar("T")
 
@@ -149,11 +150,7 @@ class Database:
             if db.execute("SELECT 1 FROM sqlite_master").fetchone():
                 raise StoreError(f"{self.path} is another program's database. Choose another path.")
             return True
-        if version > FORMAT:
-            raise StoreError(
-                f"The store {self.path} has format {version}, and this retinue reads up to "
-                f"{FORMAT}. Upgrade retinue."
-            )
+        refuse_newer(self.path, version, FORMAT)
         return False
 
     def _create(self) -> None:

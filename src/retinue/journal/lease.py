@@ -34,6 +34,7 @@ class Lease:
         self._writer, self.session, self.grant = writer, session, grant
         self.length = self.committed = length
         self.held = True
+        self.may_lapse = writer.journal.spans_machines
         self.error: StoreError | None = None
         self.mail: list[Post] = []
         self.on_change: Callable[[], None] = lambda: None
@@ -47,6 +48,11 @@ class Lease:
         body = encode(event)
         self._next_write().bodies.append(body)
         self.length += 1
+
+    def publish(self, event: Event) -> None:
+        """Pass a delta on to other machines, with the next commit."""
+        if self.held and not event.seq:
+            self._next_write().deltas.append(event)
 
     async def commit(self, *, sync: bool = False) -> None:
         """Store what was appended. With `sync`, it also survives a power cut."""
@@ -85,7 +91,7 @@ class Lease:
     def _next_write(self) -> Write:
         writes = self._writer.writes
         if (write := writes.get(self)) is None:
-            write = writes[self] = Write(self.grant, self.length + 1, [], self._taken)
+            write = writes[self] = Write(self.session, self.grant, self.length + 1, [], self._taken)
         return write
 
 
@@ -93,7 +99,7 @@ class _Writer:
     """Group commit and inbox polling for the leases of one event loop. It ends with the last."""
 
     def __init__(self, journal: Journal, loop: asyncio.AbstractEventLoop) -> None:
-        self._journal, self._loop = journal, loop
+        self.journal, self._loop = journal, loop
         self.leases: dict[Grant, Lease] = {}
         self.writes: dict[Lease, Write] = {}
         self._waiters: list[asyncio.Future[None]] = []
@@ -129,7 +135,7 @@ class _Writer:
                     self._due = False
                     await self._poll()
         finally:
-            del _writers[self._journal, self._loop]
+            del _writers[self.journal, self._loop]
             self._timer.cancel()
             for lease in list(self.leases.values()):  # Only if the loop is shutting down.
                 self._drop(lease, StoreError("The event loop closed while the session ran."))
@@ -141,7 +147,7 @@ class _Writer:
         if not batch:
             return
         try:
-            receipts = await self._journal.write(list(batch.values()), sync)
+            receipts = await self.journal.write(list(batch.values()), sync)
         except StoreError as error:
             for lease in batch:
                 self._drop(lease, error)
@@ -158,7 +164,7 @@ class _Writer:
 
     async def _poll(self) -> None:
         try:
-            inbox = await self._journal.inbox([grant.key for grant in self.leases])
+            inbox = await self.journal.inbox(list(self.leases))
         except StoreError:
             return  # The next commit reports a store that stays broken.
         if inbox:
@@ -167,7 +173,7 @@ class _Writer:
 
     def _drop(self, lease: Lease, error: StoreError | None) -> None:
         del self.leases[lease.grant]
-        self._journal.forget(lease.grant)
+        self.journal.forget(lease.grant)
         lease.held, lease.error = False, error
         if error:
             lease.on_change()

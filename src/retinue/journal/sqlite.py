@@ -11,9 +11,10 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from retinue.errors import StoreError, UnknownSession
+from retinue.errors import StoreError
 from retinue.events import Event, Post, Send
 from retinue.journal.base import (
+    TITLE,
     Grant,
     Journal,
     Mail,
@@ -24,6 +25,7 @@ from retinue.journal.base import (
     decode_events,
     decode_post,
     encode,
+    unknown_session,
 )
 from retinue.journal.database import MEMORY, Database, store_error
 
@@ -87,7 +89,14 @@ class SqliteJournal(Journal):
                 added = db.execute(
                     "INSERT OR IGNORE INTO sessions "
                     "VALUES (NULL, ?, ?, 'running', 1, 0, ?, ?, ?, ?)",
-                    (session, profile.owner, now, now, post.prompt[:200], encode(profile).decode()),
+                    (
+                        session,
+                        profile.owner,
+                        now,
+                        now,
+                        post.prompt[:TITLE],
+                        encode(profile).decode(),
+                    ),
                 )
                 if added.rowcount and added.lastrowid:
                     return hold(Grant(added.lastrowid, 1)), [], []
@@ -120,10 +129,10 @@ class SqliteJournal(Journal):
             lambda db: [_write(db, write) for write in writes], write=True, slow=sync
         )
 
-    async def inbox(self, keys: Sequence[int]) -> dict[int, Mail]:
+    async def inbox(self, grants: Sequence[Grant]) -> dict[int, Mail]:
         def work(db: sqlite3.Connection) -> dict[int, Mail]:
             posted = {key for (key,) in db.execute("SELECT key FROM inbox")}
-            return {key: _mail(db, key) for key in posted.intersection(keys)}
+            return {grant.key: _mail(db, grant.key) for grant in grants if grant.key in posted}
 
         return await self._database.run(work)
 
@@ -168,6 +177,27 @@ class SqliteJournal(Journal):
 
         return await self._database.run(work)
 
+    async def restore(
+        self, info: SessionInfo, bodies: Sequence[bytes], posts: Sequence[Post]
+    ) -> bool:
+        def work(db: sqlite3.Connection) -> bool:
+            added = db.execute(
+                "INSERT OR IGNORE INTO sessions VALUES (NULL, ?, ?, ?, 0, ?, ?, ?, ?, ?)",
+                (
+                    *(info.id, info.owner, info.status, len(bodies), info.created, info.updated),
+                    *(info.title, encode(info.profile).decode()),
+                ),
+            )
+            if key := added.rowcount and added.lastrowid:
+                db.executemany(
+                    "INSERT INTO events VALUES (?, ?)", enumerate(bodies, key * SPAN + 1)
+                )
+                for post in posts:
+                    db.execute("INSERT INTO inbox VALUES (NULL, ?, ?)", (key, encode(post)))
+            return bool(key)
+
+        return await self._database.run(work, write=True, slow=True)
+
     async def delete(self, session: str) -> None:
         def work(db: sqlite3.Connection) -> None:
             key, epoch, status, _ = self._find(db, session, None)
@@ -199,10 +229,7 @@ class SqliteJournal(Journal):
             "SELECT key, epoch, status, length, owner FROM sessions WHERE id = ?", (session,)
         ).fetchone()
         if row is None or owner not in (None, row[4]):
-            raise UnknownSession(
-                f"There is no session {session!r} in the store {self._database.path}. "
-                "Check the id and the store."
-            )
+            raise unknown_session(session, self._database.path)
         return row[0], row[1], row[2], row[3]
 
     def _info(self, row: Any) -> SessionInfo:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from retinue.cluster import Cluster
 from retinue.definitions.discovery import (
     HOME_FOLDERS,
     MANIFEST,
@@ -41,6 +42,7 @@ from retinue.runtime.limits import Limits
 from retinue.session import Session
 from retinue.skills.agents import mode_of
 from retinue.skills.selection import pool_of
+from retinue.store import Store
 from retinue.workspace import Sandbox
 from retinue.workspace.command_hooks import scripts_in
 from retinue.workspace.workspace import TOOLS, Workspace
@@ -61,6 +63,7 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     mode: Mode | None = None
     sandbox: bool | None = None
     fail_on_denied: bool = False
+    cluster: Cluster | None = None
     chosen_model: str | None = None
     """What the main agent ran on, so that another shell's keys do not change the provider."""
 
@@ -80,7 +83,7 @@ class Project:
     Args:
         trust: Let the folder run its code and widen settings. Without it, only what narrows counts.
         flags: The other fields of `Launch`, which come over the settings: `limits`, `allow`,
-            `deny`, `mode`, `sandbox`.
+            `deny`, `mode`, `sandbox`, `cluster`.
     """
 
     def __init__(
@@ -114,6 +117,8 @@ class Project:
         self._claude = ClaudeSettings(self.base, self.trusted, self.ignored)
         self.limits = Limits(**self.user.limits | self.settings.limits | self.launch.limits)
         self.aliases = self.user.models | self.settings.models
+        self.cluster = self.launch.cluster or self.settings.cluster
+        self._variants: dict[bytes, Project] = {}
 
     @classmethod
     def reopen(cls, launch: Launch) -> Self:
@@ -278,7 +283,10 @@ class Project:
         main = self.agent(agent)
         default = self.settings.model or default_model or self.user.model
         launch = replace(
-            self.launch, agent=agent or self.settings.agent or self.user.agent, model=model
+            self.launch,
+            agent=agent or self.settings.agent or self.user.agent,
+            model=model,
+            cluster=options.setdefault("cluster", self.cluster),
         )
         hooks = [*self.permissions(main.name), *self.code.hooks, *options.pop("hooks", ())]
         if self.code.deps and "deps" not in options:
@@ -296,6 +304,31 @@ class Project:
             origin=msgspec.to_builtins(launch),
             **options,
         )
+
+    def resume(self, info: SessionInfo, store: Store) -> Session[Any]:
+        """A stored session, under the flags that it was started with, on this folder's files.
+
+        One that a Python program started gets the agent of its name.
+        """
+        launch = Launch.of(info) if info.origin else replace(self.launch, agent=info.agent)
+        own, flags = _flags(self.launch), _flags(launch)
+        if flags != own and flags not in self._variants:
+            self._variants[flags] = self.reopen(replace(launch, folder=self.folder))
+        return self._variants.get(flags, self).session(
+            id=info.id,
+            store=store,
+            owner=info.owner,
+            agent=launch.agent,
+            model=launch.model,
+            default_model=launch.chosen_model,
+            cluster=self.cluster or launch.cluster,
+        )
+
+
+def _flags(launch: Launch) -> bytes:
+    """What of a launch changes the project itself."""
+    same: Any = dict.fromkeys(("folder", "agent", "model", "chosen_model", "cluster"))
+    return msgspec.json.encode(replace(launch, **same))
 
 
 def _add_configured(finder: Finder, settings: Settings, base: str) -> None:

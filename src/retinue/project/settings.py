@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct, field
 
+from retinue.cluster import Cluster
 from retinue.definitions import Problem
 from retinue.definitions.framing import Unreadable, read_text
 from retinue.errors import ConfigError
@@ -47,6 +48,7 @@ class Settings(Struct):
     limits: dict[str, Any] = {}
     permissions: Rules = field(default_factory=Rules)
     sandbox: Confinement = field(default_factory=Confinement)
+    cluster: Cluster | None = None
 
 
 _LISTS = ("tools", "skills", "agents", "plugins")
@@ -79,7 +81,11 @@ def read_settings(folder: str) -> Settings:
             raise Unreadable(problems[0].line, "It is not UTF-8.", problems[0].mend)
         _refuse_unknown(table, Settings.__struct_fields__, "setting")
         table |= {key: [table[key]] for key in _LISTS if isinstance(table.get(key), str)}
-        for name, section in (("permissions", Rules), ("sandbox", Confinement)):
+        for name, section in (
+            ("permissions", Rules),
+            ("sandbox", Confinement),
+            ("cluster", Cluster),
+        ):
             if isinstance(table.get(name), dict):
                 _refuse_unknown(table[name], section.__struct_fields__, f"setting of [{name}]")
         settings = msgspec.convert(table, Settings)

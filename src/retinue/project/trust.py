@@ -48,6 +48,8 @@ def restrict(
         model = None
     if settings.models:
         ignored.append("[models]")
+    if settings.cluster:
+        ignored.append("[cluster]")
     if settings.semantic_search:
         ignored.append("semantic_search")
     if settings.sandbox != Confinement():

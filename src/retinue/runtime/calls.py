@@ -165,6 +165,8 @@ async def execute(ctx: Context, call: Call) -> Outcome:
             run.effects_in_flight += not ctx.in_body
             ctx.in_body = True
             await run.lease.commit(sync=True)
+        elif run.lease.may_lapse:  # A process that froze may since have been replaced.
+            await run.lease.commit()
         ctx.in_body = True
         seconds = tool.timeout or run.setup.limits.tool_timeout
         try:

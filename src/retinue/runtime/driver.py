@@ -12,6 +12,7 @@ from retinue.events import (
     MessageQueued,
     Outcome,
     Post,
+    Resume,
     Send,
     TurnReopened,
     TurnStarted,
@@ -36,17 +37,16 @@ class Driver:
         self.task = asyncio.current_task()
         self._length = run.lease.length
 
-    async def advance(self, post: Post | None, *, retry: bool) -> None:
-        """Take the inbox and `post`, and go on. With `retry`, a resumable end is not final."""
+    async def advance(self, post: Post | None) -> None:
+        """Take the inbox and `post`, and go on."""
         run, lease = self.run, self.run.lease
         try:
-            if lease.grant.was_paused and not post and await lease.release("paused"):
+            has_news = post and not isinstance(post, Resume)
+            if lease.grant.was_paused and not has_news and await lease.release("paused"):
                 return
             if isinstance(post, Answer):
                 self._check_agent()
-            turn = run.history.turn
-            interrupted = run.history.open_turn and not lease.grant.was_paused
-            if turn and (interrupted or (retry and turn.outcome and turn.turn.resumable)):
+            if (turn := run.history.open_turn) and not lease.grant.was_paused:
                 run.record(TurnReopened(path=turn.path))
             self._take_mail()
             if isinstance(post, Send) and self._is_new(post) and (left := run.history.open_turn):
@@ -125,15 +125,20 @@ class Driver:
                 )
             else:
                 self._start_turn(post)
+        elif isinstance(post, Resume):
+            self._reopen()
         else:
             while history.background:
                 run.stop(next(iter(history.background.values())), CANCELLED)
             run.end_leftovers("")
-            if (turn := history.turn) and turn.outcome and turn.turn.resumable:
-                run.record(TurnReopened(path=turn.path))
+            self._reopen()
             while history.open_turn or history.queue:
                 turn = history.open_turn or self._start_turn(next(iter(history.queue.values())))
                 run.stop(turn, CANCELLED)
+
+    def _reopen(self) -> None:
+        if turn := self.run.history.resumable_turn:
+            self.run.record(TurnReopened(path=turn.path))
 
     def _is_new(self, sent: Send) -> bool:
         return sent.token not in self.run.history.turns and sent.token not in self.run.history.queue

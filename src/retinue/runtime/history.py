@@ -57,6 +57,10 @@ class History:
         return self.turn if self.turn and self.turn.outcome is None else None
 
     @property
+    def resumable_turn(self) -> CallRecord | None:
+        return self.turn if self.turn and self.turn.outcome and self.turn.turn.resumable else None
+
+    @property
     def status(self) -> Status:
         return "paused" if self.pending else self.turn.status if self.turn else "failed"
 

@@ -12,7 +12,6 @@ import sys
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from retinue.errors import ConfigError
 from retinue.extras import needs
 
 with needs("server"):
@@ -90,18 +89,6 @@ def guarded(
             await PlainTextResponse("The server is stopping.", 503)(scope, receive, send)
 
     return guard
-
-
-def bind(host: str, port: int) -> tuple[socket.socket, str]:
-    try:
-        listener = socket.create_server(
-            (host, port), backlog=2048, family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except (OSError, OverflowError) as error:
-        raise ConfigError(
-            f"Cannot listen on {host}:{port}: {error}. Choose another --port."
-        ) from None
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
 def listen(app: ASGIApp, listener: socket.socket, url: str) -> None:

@@ -5,14 +5,11 @@ from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import Any
 
-import msgspec
-from msgspec.structs import replace
-
 from retinue.errors import UnknownSession
 from retinue.host import Host
 from retinue.journal import SessionInfo, StoredStatus
 from retinue.messages import Json
-from retinue.project import Launch, Project
+from retinue.project import Project
 from retinue.project.check import cross_check, row_of
 from retinue.session import Session
 from retinue.store import Location, Store
@@ -29,7 +26,6 @@ class Site:
     ) -> None:
         self.project, self.folder = project, project.launch.folder
         self._agent, self._model = agent, model
-        self._projects = {_flags(project.launch): project}
         self.host = Host(self._reopen, store)
 
     @asynccontextmanager
@@ -43,7 +39,9 @@ class Site:
         )
 
     def has(self, info: SessionInfo) -> bool:
-        return info.origin.get("folder") == self.folder
+        """On a pool, the folder has another path on each machine, and the queue names the team."""
+        cluster, queue = self.project.cluster, info.origin.get("cluster", {}).get("queue")
+        return info.origin.get("folder") == self.folder or bool(cluster and cluster.queue == queue)
 
     async def info(self, session: str) -> SessionInfo:
         if not self.has(info := await self.host.store.info(session)):
@@ -65,21 +63,4 @@ class Site:
         return list(map(row_of, found))
 
     def _reopen(self, info: SessionInfo) -> Session[Any] | None:
-        """Under the rules that it was started with, which need not be the server's."""
-        if not self.has(info):
-            return None
-        launch = Launch.of(info)
-        if (flags := _flags(launch)) not in self._projects:
-            self._projects[flags] = Project.reopen(launch)
-        return self._projects[flags].session(
-            id=info.id,
-            store=self.host.store,
-            owner=info.owner,
-            agent=launch.agent,
-            model=launch.model,
-            default_model=launch.chosen_model,
-        )
-
-
-def _flags(launch: Launch) -> bytes:
-    return msgspec.json.encode(replace(launch, agent=None, model=None, chosen_model=None))
+        return self.project.resume(info, self.host.store) if self.has(info) else None

@@ -24,7 +24,7 @@ export async function sessionPage(main, id, signal) {
     head.replaceChildren(...[
       h("h2", {}, view.info.title), pill(status),
       h("small", {}, `${tokens(view.usage)}, ${dollars(view.usage.cost)}`),
-      ["running", "paused"].includes(status) && stop,
+      ["running", "queued", "paused"].includes(status) && stop,
       ["interrupted", "failed"].includes(status) && resume,
     ].filter(Boolean));
     for (const call of status === "paused" ? view.turns.at(-1).calls : []) {

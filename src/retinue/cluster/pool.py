@@ -1,0 +1,135 @@
+"""Handing sessions to a pool. Temporal is imported on first use, and is only ever told ids."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec import Meta, Struct
+
+from retinue.errors import ConfigError
+from retinue.events import Post
+from retinue.extras import needs
+from retinue.journal import Profile
+from retinue.store import Store
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+    from retinue.journal.postgres import PostgresJournal
+
+log = logging.getLogger("retinue")
+
+PATIENCE = 5.0
+"""Seconds that a call to Temporal may take."""
+
+_clients: "dict[Cluster, Client]" = {}
+
+
+class Cluster(Struct, frozen=True, omit_defaults=True):
+    """A pool of workers. Temporal's own variables give the TLS settings and the API key."""
+
+    queue: Annotated[str, Meta(min_length=1)]
+    """Names one team's workers. Another team, or another store, needs another name."""
+    address: str | None = None
+    """The default is `$TEMPORAL_ADDRESS`, else `localhost:7233`."""
+    namespace: str | None = None
+    """The default is `$TEMPORAL_NAMESPACE`, else `default`."""
+
+    def journal(self, store: Store) -> "PostgresJournal":
+        with needs("cluster"):
+            import temporalio  # noqa: F401
+
+            from retinue.journal.postgres import PostgresJournal
+        if not isinstance(store.journal, PostgresJournal):
+            raise ConfigError(
+                f"Workers cannot share the store {store.location}. Give a postgresql:// URL, "
+                "as the store or in RETINUE_STORE."
+            )
+        return store.journal
+
+    async def connect(self) -> "Client":
+        """Raises `ConnectionError`."""
+        from temporalio.client import Client
+        from temporalio.envconfig import ClientConfig
+
+        if self not in _clients:
+            try:
+                options = ClientConfig.load_client_connect_config()
+            except (OSError, RuntimeError, ValueError) as error:
+                raise ConfigError(f"Temporal's settings cannot be read: {error}.") from None
+            address = self.address or options.get("target_host") or "localhost:7233"
+            namespace = self.namespace or options.get("namespace") or "default"
+            options.update({"target_host": address, "namespace": namespace})
+            async with _calling(f" at {address}"):
+                _clients[self] = await Client.connect(**options)
+        return _clients[self]
+
+    async def submit(
+        self, store: Store, session: str, profile: Profile, after: int, post: Post | None
+    ) -> None:
+        """The journal comes first, so a wake-up that fails loses nothing."""
+        await self.journal(store).submit(session, profile, after, post, self.queue)
+        try:
+            await self.wake(session)
+        except ConnectionError as error:
+            log.warning(f"{error} Session {session} is stored, and waits for a worker to find it.")
+
+    async def wake(self, session: str) -> None:
+        """Signal the session's workflow, which starts it if need be."""
+        from retinue.cluster.workflow import SIGNAL, TASK_TIMEOUT, WORKFLOW
+
+        client = await self.connect()
+        async with _calling():
+            await client.start_workflow(
+                WORKFLOW,
+                session,
+                id=self.workflow_id(session),
+                task_queue=self.queue,
+                start_signal=SIGNAL,
+                task_timeout=TASK_TIMEOUT,
+            )
+
+    async def has_workers(self) -> bool:
+        from temporalio.api.taskqueue.v1 import TaskQueue
+        from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+
+        client = await self.connect()
+        asked = DescribeTaskQueueRequest(
+            namespace=client.namespace, task_queue=TaskQueue(name=self.queue)
+        )
+        async with _calling():
+            return bool((await client.workflow_service.describe_task_queue(asked)).pollers)
+
+    async def obstacle(self, session: str) -> str:
+        """Why no worker has taken a session, unless they are only busy."""
+        try:
+            if not await self.has_workers():
+                return f"No worker serves the queue {self.queue!r}. Start one: retinue worker"
+            handle = (await self.connect()).get_workflow_handle(self.workflow_id(session))
+            async with _calling():
+                found = await handle.describe()
+        except ConnectionError as error:
+            return str(error)
+        for activity in found.raw_description.pending_activities:
+            if kind := activity.last_failure.application_failure_info.type:
+                return f"A worker could not run it ({kind}). The worker's log has the cause."
+        return ""
+
+    def workflow_id(self, session: str) -> str:
+        return f"retinue/{self.queue}/{session}"
+
+
+@asynccontextmanager
+async def _calling(where: str = "") -> AsyncIterator[None]:
+    from temporalio.service import RPCError
+
+    try:
+        async with asyncio.timeout(PATIENCE):
+            yield
+    except (RPCError, RuntimeError, ValueError, TimeoutError) as error:
+        raise ConnectionError(
+            f"Temporal{where} cannot be used: {str(error) or 'it does not answer'}. Check its "
+            "address, the namespace and the TEMPORAL_ variables."
+        ) from None

@@ -1,0 +1,48 @@
+"""Copying a session to another store, so that no request can be approved in both."""
+
+from msgspec.structs import replace
+
+from retinue.errors import StoreError
+from retinue.events import Event, TurnStarted
+from retinue.journal import Profile, acquire
+from retinue.journal.base import encode
+from retinue.runtime.agent import Agent
+from retinue.runtime.history import History
+from retinue.session import Session
+from retinue.store import Store
+
+
+async def copy_session(session: str, source: Store, target: Store) -> bool:
+    """An unfinished one goes on in the target, and is then cancelled in the source.
+
+    Returns False if the target already has it, so it is safe to repeat.
+    """
+    if source.journal is target.journal:
+        raise StoreError(f"{target.location} is the store that holds session {session}.")
+    lease, events = await acquire(source.journal, session, Profile(""), 0, None)
+    if lease is None:
+        raise StoreError(f"Session {session} is running. Copy it once it is at rest.")
+    history = History()
+    history.extend(events)
+    is_cut_off = not lease.grant.was_paused and bool(history.open_turn or history.queue)
+    status = "interrupted" if is_cut_off else history.status
+    try:
+        info = replace(await source.info(session), status=status)
+        copied = await target.journal.restore(info, list(map(encode, events)), lease.mail)
+        if not copied and not _continues(await target.events(session), events, history):
+            raise StoreError(
+                f"{target.location} has another session {session}, or an older copy of it. "
+                "Delete one of the two."
+            )
+    except BaseException:
+        await lease.release(status, force=True)
+        raise
+    await Session(Agent("unused"), id=session, store=source).cancel_under(lease, history)
+    return copied
+
+
+def _continues(copy: list[Event], original: list[Event], history: History) -> bool:
+    """A source that was cancelled after an earlier copy ends differently, in the same turn."""
+    kind = TurnStarted if history.status == "cancelled" else Event
+    theirs, ours = ([e for e in events if isinstance(e, kind)] for events in (copy, original))
+    return theirs[: len(ours)] == ours

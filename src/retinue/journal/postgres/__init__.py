@@ -1,0 +1,6 @@
+"""The journal on PostgreSQL."""
+
+from retinue.extras import needs
+
+with needs("postgres"):
+    from retinue.journal.postgres.journal import PostgresJournal as PostgresJournal
