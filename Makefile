@@ -3,7 +3,7 @@ FOLDER ?= examples/purchase
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cluster cluster lint bench
+.PHONY: demo test test-cluster cluster lint bench bench-cluster
 
 # uv installs in seconds what takes pip a minute, and is itself installed by pip.
 .venv/ready: pyproject.toml
@@ -32,6 +32,10 @@ lint: .venv/ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-cluster: .venv/ready
+	$(BIN)/python dev/services.py
+	cd benchmarks && PYTHONPATH=../dev $(BIN)/python cluster.py $(ARGS)
 
 bench: .venv/ready
 	cd benchmarks && ulimit -n 4096 && $(BIN)/python run.py $(ARGS)

@@ -52,6 +52,11 @@ class Follower:
             if not self._watching:
                 self._heard, self._text, self._replied = [], {}, {}
 
+    def start_after(self, cursor: int, backlog: list[Event]) -> None:
+        """For a reader that was given the stored events above a cursor as they are."""
+        self.told = backlog[-1].seq if backlog else cursor
+        self._replied = {e.path: e.time for e in backlog if isinstance(e, ModelReplied)}
+
     def take_deltas(self) -> list[Event]:
         """Call it before reading the journal, which then holds all that came before them."""
         heard, self._heard = self._heard, []

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, Self
 
 from retinue.errors import InvalidAnswer, UnknownSession
@@ -17,6 +17,7 @@ from retinue.events import (
     Submitted,
     TextDelta,
 )
+from retinue.following import Follower
 from retinue.journal import SessionInfo
 from retinue.result import Result
 from retinue.session import Session
@@ -118,29 +119,25 @@ class Host:
 
         readers = self._readers.setdefault(session, set())
         readers.add(live)
-        replied: dict[str, float] = {}
-        event: Event | None = None
-        watching = ExitStack()
-        watching.enter_context(self.store.journal.watch(session, hear))
+        told: list[Event] = []
+        follower = Follower([told.append])
         try:
-            while True:
-                if event is None or event.seq > after + 1:
-                    batch = await self.store.events(session, after=after, owner=owner)
-                elif event.seq:
-                    batch = [event] * (event.seq > after)
-                else:
-                    batch = [event] * (event.time > replied.get(event.path, 0))
-                for one in batch:
-                    after = one.seq or after
-                    if isinstance(one, ModelReplied):
-                        replied[one.path] = one.time
-                    yield one
-                event = None
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(POLL):
-                        event = await live.get()
+            with self.store.journal.watch(session, hear):
+                told += await self.store.events(session, after=after, owner=owner)
+                follower.start_after(after, told)
+                while True:
+                    for one in told:
+                        yield one
+                    told.clear()
+                    event = None
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(POLL):
+                            event = await live.get()
+                    if event is None or event.seq > follower.told + 1:
+                        follower.tell(await self.store.events(session, after=follower.told), [])
+                    else:
+                        follower.tell([event], [])
         finally:
-            watching.close()
             readers.discard(live)
             if not readers:
                 del self._readers[session]

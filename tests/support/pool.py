@@ -41,8 +41,8 @@ class Talker(Model):
     async def reply(self, request, sink):
         sink.text("first ")
         await gate()
-        sink.text("é\\\\0" * 5000)
-        return Reply("first " + "é\\\\0" * 5000)
+        sink.text("é\\0" * 5000)
+        return Reply("first " + "é\\0" * 5000)
 
 write, pay = effect("write"), effect("pay", approval=True)
 look = effect("look", read_only=True)

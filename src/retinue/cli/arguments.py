@@ -3,11 +3,25 @@
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from retinue import __version__
 
 MODES = ("default", "acceptEdits", "plan", "dontAsk", "bypassPermissions")
 STATUSES = ("done", "paused", "limited", "failed", "cancelled", "running", "interrupted", "queued")
+_EVAL: dict[str, dict[str, Any]] = {
+    "paths": {"nargs": "*", "metavar": "PATH", "help": "default: evals/, and beside each skill"},
+    "--model": {"action": "append", "default": [], "help": "give several to compare them"},
+    "--only": {"default": "", "metavar": "TEXT", "help": "the cases whose names hold this"},
+    "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "trials of each case"},
+    "--jobs": {"type": int, "default": 4, "metavar": "N", "help": "trials at once (default: 4)"},
+    "--threshold": {"type": float, "default": 1, "help": "the least pass rate (default: 1)"},
+    "--judge": {"metavar": "MODEL", "help": "for rubrics (default: the trial's model)"},
+    "--junit": {"metavar": "FILE", "help": "also write JUnit XML"},
+    "--keep": {"action": "store_true", "help": "keep the sessions that pass too"},
+    "--replay": {"action": "store_true", "help": "use the recorded replies, and no model"},
+    "--from-session": {"metavar": "ID", "help": "print a stored session as a case"},
+}
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
@@ -90,6 +104,11 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     graph.add_argument("--agent", help="the main agent")
     graph.add_argument("--format", choices=("tree", "mermaid"), default="tree")
     graph.add_argument("--mermaid", dest="format", action="store_const", const="mermaid")
+    evals = command(
+        "eval", "evaluating:evaluate", "Run the test cases", "folder", "limits", "store", "json"
+    )
+    for flag, options in _EVAL.items():
+        evals.add_argument(flag, **options)
     serving = ("folder", "launch", "store", "listen")
     mcp = command("mcp", "serving:mcp", "Serve the agents and skills as MCP tools", *serving)
     mcp.add_argument("--http", action="store_true", help="in place of stdio; --port implies it")

@@ -6,7 +6,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 WORKFLOW, SIGNAL, ADVANCE = "retinue.session", "wake", "retinue.advance"
-HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+HEARTBEAT_TIMEOUT = timedelta(seconds=4)
 TASK_TIMEOUT = timedelta(seconds=4)
 """A frozen worker may have been given a workflow's task, which then waits this long."""
 HISTORY = 200

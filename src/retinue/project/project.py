@@ -2,6 +2,7 @@
 
 import logging
 import os
+from copy import copy
 from functools import cached_property
 from typing import Any, Self
 
@@ -39,6 +40,7 @@ from retinue.project.settings import (
 from retinue.project.team import BUILT_IN, Team
 from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
+from retinue.runtime.tool import Tool
 from retinue.session import Session
 from retinue.skills.agents import mode_of
 from retinue.skills.selection import pool_of
@@ -96,6 +98,7 @@ class Project:
         self.folder = os.path.realpath(os.path.expanduser(folder))
         if not os.path.isdir(self.folder):
             raise ConfigError(f"The project folder {self.folder} does not exist.")
+        self._root = self.folder
         self._chain = up_to_git_root(self.folder)
         with_settings = (place for place in self._chain if settings_file(place))
         self.base = next(with_settings, self.folder)
@@ -162,19 +165,39 @@ class Project:
 
     @cached_property
     def team(self) -> Team:
-        files = self.files
-        warn_of_unusable(files.found)
+        warn_of_unusable(self.files.found)
         if self.ignored:
             more = f" and {len(self.ignored) - 5} more" if len(self.ignored) > 5 else ""
             log.warning(
                 f"{self.base} is not trusted, so these were ignored: "
                 f"{', '.join(self.ignored[:5])}{more}. Add --trust to use them."
             )
+        return self._build_team()
+
+    def working_in(self, root: str | os.PathLike[str]) -> Self:
+        """The same team, with another folder as the root of its workspace tools."""
+        _ = self.team  # Its files, code and servers are loaded once, and shared.
+        other = copy(self)
+        other._root = os.fspath(root)
+        del other.workspace
+        other.workspace.instructions = self.workspace.instructions
+        other.team = other._build_team()
+        return other
+
+    def _build_team(self) -> Team:
         semantic = self.settings.semantic_search or self.user.semantic_search
-        served = start_servers(self.servers, self.base)
         return Team(
-            files, self.code, self.workspace, semantic=semantic, trusted=self.trusted, served=served
+            self.files,
+            self.code,
+            self.workspace,
+            semantic=semantic,
+            trusted=self.trusted,
+            served=self._served,
         )
+
+    @cached_property
+    def _served(self) -> list[Tool]:
+        return start_servers(self.servers, self.base)
 
     @cached_property
     def servers(self) -> Json:
@@ -195,13 +218,13 @@ class Project:
         files = [file for file in self.files.found if file.scope != "built-in"]
         skills = {os.path.dirname(f.path) for f in files if f.kind == "skill" and not f.command}
         return Workspace(
-            self.folder,
+            self._root,
             sandbox=Sandbox(enabled, own.network or users.network, [*own.env, *users.env]),
             readable=[
                 *(
                     folder
                     for folder in skills
-                    if not is_inside(folder, self.folder) or os.path.islink(folder)
+                    if not is_inside(folder, self._root) or os.path.islink(folder)
                 ),
                 *self.files.plugins,
                 *(os.path.join(self.base, os.path.expanduser(path)) for path in own.readable),
@@ -298,11 +321,9 @@ class Project:
             main,
             model=model,
             default_model=default,
-            models=self.aliases,
             limits=self.limits,
             hooks=[*hooks, *self._claude.hooks],
-            origin=msgspec.to_builtins(launch),
-            **options,
+            **{"models": self.aliases, "origin": msgspec.to_builtins(launch)} | options,
         )
 
     def resume(self, info: SessionInfo, store: Store) -> Session[Any]:

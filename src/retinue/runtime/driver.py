@@ -23,7 +23,7 @@ from retinue.runtime.agent import Agent
 from retinue.runtime.calls import settle
 from retinue.runtime.context import Context
 from retinue.runtime.records import CallRecord
-from retinue.runtime.run import Run, Strand
+from retinue.runtime.run import Run, Strand, end_leftovers
 
 GRACE = 2.0
 """Seconds that effects in flight get when the caller's task is cancelled, and that stopped calls
@@ -130,7 +130,7 @@ class Driver:
         else:
             while history.background:
                 run.stop(next(iter(history.background.values())), CANCELLED)
-            run.end_leftovers("")
+            end_leftovers(run.setup.session)
             self._reopen()
             while history.open_turn or history.queue:
                 turn = history.open_turn or self._start_turn(next(iter(history.queue.values())))

@@ -49,6 +49,12 @@ def at_cancel(session: str, path: str, end: Callable[[], None]) -> Callable[[], 
     return forget
 
 
+def end_leftovers(session: str, below: str = "") -> None:
+    for end, path in list(_at_cancel.get(session, {}).items()):
+        if path.startswith(below):
+            end()
+
+
 class Strand:
     """A tree of calls under one task: a turn, or a background call."""
 
@@ -114,12 +120,7 @@ class Run:
         elif record.outcome is None:
             self.close(record, why)
         if record.parent:
-            self.end_leftovers(f"{record.path}/")
-
-    def end_leftovers(self, below: str) -> None:
-        for end, path in list(_at_cancel.get(self.setup.session, {}).items()):
-            if path.startswith(below):
-                end()
+            end_leftovers(self.setup.session, f"{record.path}/")
 
     def finish(self, record: CallRecord, outcome: Outcome, *, resumable: bool = False) -> None:
         """End a call, and any below it that are still open, so that every call has a result."""

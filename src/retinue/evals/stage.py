@@ -1,0 +1,108 @@
+"""What stands between a case and the real world: its fakes, consent and recorded replies."""
+
+from collections import Counter
+from copy import copy
+from typing import Any
+
+from retinue.errors import ModelError, ToolError
+from retinue.evals.cases import Case, Fake, Step
+from retinue.events import Outcome, Request
+from retinue.messages import Json, Reply, ToolCall, Usage, as_text
+from retinue.models import Model, ModelRequest, Sink
+from retinue.runtime.context import Context
+from retinue.runtime.hooks import Hook, NextCall, NextRequest
+from retinue.runtime.tool import Call, Tool
+
+
+class Stage(Hook):
+    """A call that can change anything runs only if the case names it, whatever the rules allow."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._consented: set[str] = set()
+        self._fakes: dict[str, Fake] = {}
+        self.effects: dict[str, tuple[str, Json]] = {}
+        """By path: every call that tried to change something, run or not."""
+
+    def consents(self, request: Request) -> bool:
+        return request.path in self._consented
+
+    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+        tool, case = call.tool, self._case
+        if tool.relayed and ctx.path.rpartition("/")[0] in self._consented:
+            return await proceed(ctx, call)
+        _ = call.values  # A call that does not fit gets its usual error, and was never an attempt.
+        if _changes(tool):
+            self.effects[ctx.path] = tool.name, call.arguments
+        if any(pattern.matches(tool.name, call.arguments) for pattern in case.deny):
+            return Outcome(status="denied", note="Not run: the user denied this call.")
+        if fake := self._fake_for(ctx.path, call):
+            call = Call(_faked(tool, fake), call.arguments, call.advice)
+        if fake or any(pattern.matches(tool.name, call.arguments) for pattern in case.approve):
+            self._consented.add(ctx.path)
+        elif _changes(tool):
+            return Outcome(status="denied", note="Not run: the user did not approve this call.")
+        return await proceed(ctx, call)
+
+    def _fake_for(self, path: str, call: Call) -> Fake | None:
+        """Fakes that are alike are used in order, and the last of them from then on."""
+        fitting = [fake for fake in self._case.fake if fake.matches(call.tool.name, call.arguments)]
+        if fitting and path not in self._fakes:
+            alike = [fake for fake in fitting if fake.arguments == fitting[0].arguments]
+            used = sum(any(one is fake for fake in alike) for one in self._fakes.values())
+            self._fakes[path] = alike[min(used, len(alike) - 1)]
+        return self._fakes.get(path)
+
+
+def _changes(tool: Tool) -> bool:
+    return not tool.read_only and (tool.kind in ("read", "effect") or tool.changes)
+
+
+def _faked(tool: Tool, fake: Fake) -> Tool:
+    """Only its body differs, so rules, approval and guards treat it as they would the real one."""
+
+    async def run(ctx: Context, values: Any) -> Outcome:
+        if fake.error is not None:
+            raise ToolError(fake.error)
+        return Outcome(fake.result)
+
+    double = copy(tool)
+    vars(double)["run"] = run
+    return double
+
+
+class Recorded(Model):
+    """One reply from a recording."""
+
+    name = "local:replay"
+
+    def __init__(self, step: Step | None = None, label: str = "") -> None:
+        self._step, self._label = step, label
+
+    async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
+        if self._step is None:
+            raise ModelError(f"The recording has no more replies for {self._label}.")
+        calls = tuple(
+            ToolCall(f"{self._label}-{number}", call.tool, as_text(call.arguments))
+            for number, call in enumerate(self._step.calls)
+        )
+        return Reply(self._step.text, calls, usage=Usage(1), model=self.name)
+
+
+class Replay(Hook):
+    def __init__(self, replies: dict[str, list[Step]]) -> None:
+        self._replies, self._given = replies, Counter[str]()
+        self.overrun: list[str] = []
+        """The paths that asked for a reply which was never recorded."""
+
+    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+        steps, number = self._replies.get(ctx.path, []), self._given[ctx.path]
+        if request.aside:
+            ctx.model = Recorded(Step("(A summary, which is not recorded.)"))
+        elif number < len(steps):
+            self._given[ctx.path] += 1
+            ctx.model = Recorded(steps[number], f"{ctx.path}:{number}")
+        else:
+            self.overrun.append(ctx.path)
+            ctx.model = Recorded(None, ctx.path)
+        return await proceed(ctx, request)
