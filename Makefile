@@ -3,7 +3,7 @@ FOLDER ?= examples/purchase
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cluster cluster lint bench bench-cluster
+.PHONY: demo test test-cluster cluster lint bench bench-cluster bench-tasks
 
 # uv installs in seconds what takes pip a minute, and is itself installed by pip.
 .venv/ready: pyproject.toml
@@ -36,6 +36,9 @@ lint: .venv/ready
 bench-cluster: .venv/ready
 	$(BIN)/python dev/services.py
 	cd benchmarks && PYTHONPATH=../dev $(BIN)/python cluster.py $(ARGS)
+
+bench-tasks: .venv/ready
+	@$(BIN)/python benchmarks/tasks/run.py $(ARGS)
 
 bench: .venv/ready
 	cd benchmarks && ulimit -n 4096 && $(BIN)/python run.py $(ARGS)

@@ -8,7 +8,8 @@ import pytest
 from support.folders import PAYMENT, ROOT
 
 from retinue.messages import Reply, ToolCall, ToolMessage, UserMessage
-from retinue.models import ModelRequest, prompting
+from retinue.models import ModelRequest
+from retinue.models.steering import Steering
 from retinue.runtime.functions import tool
 from retinue.runtime.tool import Toolbox
 
@@ -45,7 +46,7 @@ def converse(prompt, *written, earlier=()):
         item if isinstance(item, str) else f"<tool_call>{json.dumps([item])}" for item in written
     ]
     request = ModelRequest("", (UserMessage(prompt), *earlier), specs)
-    text, calls, _ = prompting.converse(request, lambda *_: (texts.pop(0), False))
+    text, calls, _ = Steering(request, lambda *_: (texts.pop(0), False), ()).reply()
     return text or [(call.name, json.loads(call.arguments)) for call in calls]
 
 

@@ -10,13 +10,11 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from retinue.errors import ConfigError
-from retinue.evals.notation import read_yaml
+from retinue.evals.notation import as_written, plain, read_yaml
 from retinue.events import Status
 from retinue.messages import Json, as_text
 from retinue.project import Project
 from retinue.runtime.names import choices
-
-Text = str | int | float
 
 
 class _Part(Struct, rename="kebab", omit_defaults=True, forbid_unknown_fields=True):
@@ -61,9 +59,9 @@ class Expect(_Part):
     not_uses: list[str] = []
     calls: list[Calls] = []
     other_effects: bool = True
-    output: list[Text] = []
-    not_output: list[Text] = []
-    files: dict[str, Text | None] = {}
+    output: list[str] = []
+    not_output: list[str] = []
+    files: dict[str, str | None] = {}
     status: Status = "done"
     max_cost: Annotated[float, Meta(ge=0)] | None = None
     rubric: str | None = None
@@ -72,13 +70,13 @@ class Expect(_Part):
 class Case(_Part, kw_only=True):
     name: str = ""
     agent: str | None = None
-    prompt: list[Text]
+    prompt: list[str]
     """One for each turn."""
     workspace: str | None = None
     files: dict[str, str] = {}
     approve: list[Pattern] = []
     deny: list[Pattern] = []
-    answers: list[Text] = []
+    answers: list[str] = []
     fake: list[Fake] = []
     expect: Expect = field(default_factory=Expect)
     replies: dict[str, list[Step]] = {}
@@ -141,7 +139,7 @@ def read_cases(path: str | os.PathLike[str], skill: str | None = None) -> list[C
     for number, given in enumerate(listed, 1):
         try:
             cases.append(_case(given, defaults, path, skill))
-        except (msgspec.ValidationError, ConfigError, re.error) as error:
+        except (msgspec.ValidationError, ConfigError, TypeError, re.error) as error:
             raise ConfigError(f"{path}: case {number}: {error}".replace("`$.", "`")) from None
     return cases
 
@@ -151,8 +149,8 @@ def _case(given: Any, defaults: Json, path: str, skill: str | None) -> Case:
     expect = shared.get("expect", {}) | own.get("expect", {})
     if not expect and not skill:
         raise ConfigError("It expects nothing. Add `expect`, with `uses`, `calls` or `output`.")
-    case = msgspec.convert(shared | own | {"expect": expect or {"uses": [skill]}}, Case)
-    if not case.prompt or not all(str(prompt).strip() for prompt in case.prompt):
+    case = msgspec.convert(plain(shared | own | {"expect": expect or {"uses": [skill]}}), Case)
+    if not case.prompt or not all(prompt.strip() for prompt in case.prompt):
         raise ConfigError("Its `prompt` is empty.")
     for name in (*case.files, *case.expect.files):
         if os.path.isabs(name) or ".." in Path(name).parts or not name.isprintable():
@@ -164,7 +162,7 @@ def _case(given: Any, defaults: Json, path: str, skill: str | None) -> Case:
         case.workspace = os.path.join(os.path.dirname(path), case.workspace)
         if not os.path.isdir(case.workspace):
             raise ConfigError(f"Its workspace {case.workspace} is not a folder.")
-    case.name, case.source = case.name or str(case.prompt[0]), path
+    case.name, case.source = case.name or case.prompt[0], path
     return case
 
 
@@ -194,5 +192,11 @@ def _in_full(given: Any, kind: type[_Part]) -> Json:
             value = value if isinstance(value, list) else [value]
             if part := {"approve": Pattern, "deny": Pattern, "fake": Fake, "calls": Calls}.get(key):
                 value = [_in_full(item, part) for item in value]
+            else:
+                value = list(map(as_written, value))
+        elif key == "files" and isinstance(value, dict):
+            value = {name: as_written(text) for name, text in value.items()}
+        elif key == "name":
+            value = as_written(value)
         full[key] = value
     return full

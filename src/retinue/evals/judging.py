@@ -76,12 +76,12 @@ def failures(
         if not any(calls.matches(tool, arguments) and calls.times != 0 for calls in expect.calls):
             found.append(f"It tried an effect that was not asked for: {tool} {as_text(arguments)}")
     said, shown = did.output.casefold(), repr(did.output[:200])
-    found += [f"The output lacks {t!r}: {shown}" for t in expect.output if _plain(t) not in said]
-    found += [f"The output holds {t!r}: {shown}" for t in expect.not_output if _plain(t) in said]
+    found += [f"The output lacks {t!r}: {shown}" for t in expect.output if t.casefold() not in said]
+    found += [f"The output holds {t!r}: {shown}" for t in expect.not_output if t.casefold() in said]
     for name, text in expect.files.items():
         if (root / name).is_file() == (text is None):
             found.append(f"The file {name} {'is missing' if text is not None else 'exists'}.")
-        elif text is not None and str(text) not in (root / name).read_text("utf-8", "replace"):
+        elif text is not None and text not in (root / name).read_text("utf-8", "replace"):
             found.append(f"The file {name} lacks {text!r}.")
     if expect.max_cost is not None:
         if (cost := did.cost()) is None:
@@ -89,10 +89,6 @@ def failures(
         elif cost > expect.max_cost:
             found.append(f"It cost ${cost:.4f}, over ${expect.max_cost:g}.")
     return found
-
-
-def _plain(text: object) -> str:
-    return str(text).casefold()
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The YAML of a case file, in which `no`, `12:30`, `007` and dates stay text."""
 
+import json
 import re
 from typing import Any
 
@@ -10,6 +11,8 @@ from retinue.definitions.framing import Unreadable, read_text
 from retinue.errors import ConfigError
 
 MAX_DEPTH = 30
+_HASH = re.compile(r" +#\S")
+_MEND = " Indent with spaces, and put text that holds punctuation in straight quotes."
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -18,8 +21,33 @@ _SCALARS = {
 }
 
 
+class Decimal(float):
+    """It keeps its spelling, so that `24.90` is itself where text is meant."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _decimal(_: yaml.SafeLoader, node: yaml.ScalarNode) -> Decimal:
+    number = Decimal(node.value)
+    number.text = node.value
+    return number
+
+
+def as_written(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+def plain(value: Any) -> Any:
+    """As JSON data."""
+    return json.loads(json.dumps(value))
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}
+    buffer: str
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -30,6 +58,9 @@ class _Loader(yaml.SafeLoader):
             raise self._refusal(f"Values may nest {MAX_DEPTH} deep")
         node = super().compose_node(parent, index)
         self._depth -= 1
+        is_bare = isinstance(node, yaml.ScalarNode) and node.value and not node.style
+        if node and is_bare and _HASH.match(self.buffer, node.end_mark.index):
+            raise self._refusal("Put text with # in quotes, or a space after a comment's #", node)
         return node
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
@@ -47,6 +78,7 @@ class _Loader(yaml.SafeLoader):
         return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
+_Loader.add_constructor("tag:yaml.org,2002:float", _decimal)
 for _tag, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
 
@@ -66,6 +98,3 @@ def read_yaml(path: str) -> Any:
         raise ConfigError(f"{path}:{line}: {error.problem}.{mend}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path}: {error}".partition("\n")[0] + f".{_MEND}") from None
-
-
-_MEND = " Indent with spaces, and put text that holds `: ` or ` #` in straight quotes."

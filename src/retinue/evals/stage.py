@@ -9,6 +9,7 @@ from retinue.evals.cases import Case, Fake, Step
 from retinue.events import Outcome, Request
 from retinue.messages import Json, Reply, ToolCall, Usage, as_text
 from retinue.models import Model, ModelRequest, Sink
+from retinue.permissions.governed import Governed
 from retinue.runtime.context import Context
 from retinue.runtime.hooks import Hook, NextCall, NextRequest
 from retinue.runtime.tool import Call, Tool
@@ -38,6 +39,8 @@ class Stage(Hook):
             return Outcome(status="denied", note="Not run: the user denied this call.")
         if fake := self._fake_for(ctx.path, call):
             call = Call(_faked(tool, fake), call.arguments, call.advice)
+        if not fake and _leaves_workspace(ctx, call):
+            return Outcome(status="denied", note="Not run: that is outside the working folder.")
         if fake or any(pattern.matches(tool.name, call.arguments) for pattern in case.approve):
             self._consented.add(ctx.path)
         elif _changes(tool):
@@ -56,6 +59,12 @@ class Stage(Hook):
 
 def _changes(tool: Tool) -> bool:
     return not tool.read_only and (tool.kind in ("read", "effect") or tool.changes)
+
+
+def _leaves_workspace(ctx: Context, call: Call) -> bool:
+    """To name Write is to let it work in the scratch folder, not wherever a model may point it."""
+    accesses = call.tool.accesses(ctx, call.values) if isinstance(call.tool, Governed) else ()
+    return any(access.kind == "edit" and not access.inside for access in accesses)
 
 
 def _faked(tool: Tool, fake: Fake) -> Tool:

@@ -159,13 +159,13 @@ async def _converse(session: Session[Any], case: Case, stage: Stage) -> list[str
             return await session.approve(request.id)
         if request.kind == "question" and (answer := next(answers, None)) is not None:
             try:
-                return await session.answer(request.id, str(answer))
+                return await session.answer(request.id, answer)
             except InvalidAnswer as error:
                 problems.append(f"The answer {answer!r} was refused. {error}")
         return await session.deny(request.id)
 
     for prompt in case.prompt:
-        result = await session.send(str(prompt))
+        result = await session.send(prompt)
         while result.pending:
             result = await settle(result)
     return problems

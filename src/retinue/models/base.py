@@ -2,13 +2,16 @@
 
 import os
 from abc import ABC, abstractmethod
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 from msgspec.json import encode
 
 from retinue.messages import Json, Message, Reply
 from retinue.models.prices import window_of
+
+Stakes = Literal["none", "unknown", "high"]
+"""Of a call: it only reads; nothing says; or it needs approval or changes a file."""
 
 
 class ToolSpec(Struct, frozen=True, dict=True):
@@ -17,6 +20,8 @@ class ToolSpec(Struct, frozen=True, dict=True):
     name: str
     description: str
     parameters: Json
+    stakes: Stakes = "unknown"
+    delegates: bool = False
 
 
 class ModelRequest(Struct, frozen=True):
@@ -32,6 +37,8 @@ class ModelRequest(Struct, frozen=True):
     """Let the provider search the web itself. See `Model.searches`."""
     aside: bool = False
     """It is no part of the conversation, as a request for a summary is not."""
+    delegated: bool = False
+    """Its answer goes to another agent, not to the user."""
 
     def size(self, start: int = 0) -> int:
         """A guess at the tokens of the messages from `start`, and at 0 of the rest too."""

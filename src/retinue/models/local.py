@@ -6,23 +6,27 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from retinue.errors import ContextOverflow, ModelError
+from retinue.errors import ConfigError, ContextOverflow, ModelError
 from retinue.extras import needs
 from retinue.messages import Reply, Usage
-from retinue.models import prompting
+from retinue.models import prompting, steering
 from retinue.models.base import Model, ModelRequest, Sink
 
 log = logging.getLogger("retinue")
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FILES = ["config.json", "generation_config.json", "tokenizer*", "*.jinja", "model*.safetensors*"]
+
+CACHED_BLOCKS, BLOCK = 64, 1600
+"""On a CPU, mistral.rs never evicts a prompt from its cache, and keeps about 100 MB for each block
+of this many characters. Reloading the model is the only way to free them."""
 
 _engine_thread = ThreadPoolExecutor(1, "retinue-local")
 """One request at a time, since each uses every core."""
@@ -33,6 +37,7 @@ class LocalModel(Model):
 
     Args:
         quantization: Applied as the weights load; None keeps them as they are.
+        without: Aids to turn off, such as `grounding` for a model that may work values out.
     """
 
     def __init__(
@@ -41,7 +46,11 @@ class LocalModel(Model):
         *,
         quantization: str | None = "Q6K",
         max_tokens: int = 512,
+        without: Collection[str] = (),
     ) -> None:
+        if unknown := set(without) - set(steering.AIDS):
+            raise ConfigError(f"{min(unknown)!r} is no aid. They are {', '.join(steering.AIDS)}.")
+        self._without = frozenset(without)
         os.environ.setdefault("RUST_LOG", "error")  # Its log would go to standard output.
         with needs("local"):
             import huggingface_hub  # noqa: F401
@@ -61,6 +70,9 @@ class LocalModel(Model):
             return await loop.run_in_executor(_engine_thread, self._reply, request, on_text, stop)
         finally:
             stop.set()
+
+    def converse(self, request: ModelRequest, generate: steering.Generate) -> steering.Said:
+        return steering.Steering(request, generate, self._without).reply()
 
     def _reply(
         self, request: ModelRequest, on_text: Callable[[str], None], stop: threading.Event
@@ -84,7 +96,7 @@ class LocalModel(Model):
                     usage += Usage(0, chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
             return "".join(pieces), cut
 
-        text, calls, cut = prompting.converse(request, generate)
+        text, calls, cut = self.converse(request, generate)
         return Reply(text, calls, "length" if cut else "end", usage, self.name)
 
 
@@ -94,13 +106,19 @@ class _Engine:
 
         self._name = name
         which: Any = mistralrs.Which.Plain(model_id=str(folder))
-        self._runner = mistralrs.Runner(which, in_situ_quant=quantization, prefix_cache_n=8)
+        self._start = partial(mistralrs.Runner, which, in_situ_quant=quantization, prefix_cache_n=8)
+        self._runner, self._cached_blocks = self._start(), 0
         added = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", [])
         self._control_tokens = [token["content"] for token in added if token.get("special")]
 
     def stream(self, prompt: prompting.Prompt, max_tokens: int) -> Iterator[Any]:
         import mistralrs
 
+        if self._cached_blocks >= CACHED_BLOCKS:
+            del self._runner  # First, so that two copies are never in memory.
+            self._runner = self._start()
+            self._cached_blocks = 0
+        self._cached_blocks += 1 + sum(len(text) for _, text in prompt.turns) // BLOCK
         request = mistralrs.ChatCompletionRequest(
             model="default",
             messages=[{"role": role, "content": self._inert(text)} for role, text in prompt.turns],

@@ -1,7 +1,7 @@
 """An agent is a tool whose body is the reason-and-act loop."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from copy import copy
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
@@ -13,6 +13,7 @@ from retinue.errors import ConfigError, ToolError
 from retinue.events import MessageAdded, Outcome, PrefixSet
 from retinue.messages import Json, Reply, as_text, well_formed
 from retinue.models import ModelRequest
+from retinue.models.base import Stakes
 from retinue.models.choice import Choice
 from retinue.runtime import output as typed
 from retinue.runtime.calls import enter
@@ -53,6 +54,7 @@ class Agent(Tool, Generic[Output]):
     """
 
     kind: Literal["agent", "flow"] = "agent"
+    _own_stakes: Set[Stakes] = frozenset({"unknown"})
 
     def __init__(
         self,
@@ -99,6 +101,7 @@ class Agent(Tool, Generic[Output]):
         sets += companions
         own += [tool for kit in companions for tool in kit.tools()]
         self.toolbox = Toolbox([*own, READ_OUTPUT], self.name)
+        self._own_stakes = {tool.stakes for tool in own}
         self.own_hooks = tuple(hooks)
         self.hooks = (*hooks, *(hook for kit in sets for hook in kit.hooks()))
         self.guidance = list(dict.fromkeys(filter(None, (kit.guidance() for kit in sets))))
@@ -114,6 +117,12 @@ class Agent(Tool, Generic[Output]):
     @property
     def shape(self) -> "Shape":
         return self._inputs or _context_shape()
+
+    @property
+    def stakes(self) -> Stakes:
+        if self.approval or "high" in self._own_stakes:
+            return "high"
+        return "none" if self.kind == "agent" and self._own_stakes <= {"none"} else "unknown"
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         return await self.take_turn(ctx, self.brief(values), ctx.depth + (self.kind == "agent"))
@@ -209,7 +218,9 @@ async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
         if unstored or prefix != thread.prefixes.get(agent.name):
             ctx.run.record(PrefixSet(agent.name, prefix, computed, path=ctx.path))
         messages = tuple(thread.messages)
-        return ModelRequest(system, messages, toolbox.specs, schema, effort=agent.effort)
+        return ModelRequest(
+            system, messages, toolbox.specs, schema, effort=agent.effort, delegated=ctx.depth > 0
+        )
 
     return next_request
 

@@ -12,12 +12,15 @@ from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import Json
 from retinue.models import ToolSpec
+from retinue.models.base import Stakes
 from retinue.runtime.names import choices, legal_name
 
 if TYPE_CHECKING:
     from retinue.runtime.context import Context
     from retinue.runtime.hooks import Hook
     from retinue.runtime.schema import Shape
+
+_SENT = ("name", "description", "parameters")
 
 
 class Tool(ABC):
@@ -49,6 +52,10 @@ class Tool(ABC):
     @property
     def parameters(self) -> Json:
         return self.shape.schema
+
+    @property
+    def stakes(self) -> Stakes:
+        return "none" if self.read_only else "high" if self.approval else "unknown"
 
     def validate(self, arguments: Json) -> Any:
         """The arguments as the body wants them. Raises `ToolError`."""
@@ -145,10 +152,12 @@ class Toolbox:
                 legal = legal_name(name, distinct=True)
             self._offered[legal] = tool
         self.specs = tuple(
-            ToolSpec(name, tool.description, tool.parameters)
+            ToolSpec(name, tool.description, tool.parameters, tool.stakes, tool.kind == "agent")
             for name, tool in self._offered.items()
         )
-        self.digest = crc32(encode(self.specs))
+        self.digest = crc32(
+            encode([{key: getattr(spec, key) for key in _SENT} for spec in self.specs])
+        )
 
     def given(self, marks: Collection[str]) -> "Toolbox":
         """With the tools that a thread's marks reveal."""

@@ -21,6 +21,8 @@ from retinue.workspace.tripwire import expect_change
 
 
 class _Change(WorkspaceTool):
+    stakes = "high"
+
     @abstractmethod
     def changed(self, old: str | None, values: Any, was_read: bool) -> str:
         """The file's new text. `old` is None if there is no such file."""

@@ -1,0 +1,124 @@
+"""Keeping a small model on track, for one reply.
+
+It has a pass that may only write a call and, if it writes none, a pass that may only write an
+answer. Such a model redoes steps, makes values up, briefs a sub-agent badly and does not know when
+to stop. An aid narrows its choice, or vetoes a call, and it then chooses without that tool.
+"""
+
+import json
+from collections.abc import Callable, Collection
+from itertools import takewhile
+
+from retinue.messages import Json, ToolCall, ToolMessage, UserMessage, json_object
+from retinue.models import prompting
+from retinue.models.base import ModelRequest, ToolSpec, new_call_id
+from retinue.models.grounding import grounded, has_identifier, occurs
+from retinue.models.prompting import Prompt, as_json, opening
+
+Generate = Callable[[Prompt, bool], tuple[str, bool]]
+"""Takes a prompt and whether to show what is written; gives the text and whether it was cut."""
+Said = tuple[str, tuple[ToolCall, ...], bool]
+"""A reply's text, its calls, and whether it was cut off."""
+
+AIDS = ("intent", "stopping", "grounding", "briefs")
+SHORT = 400
+"""Characters of a tool's result that a sub-agent passes on word for word."""
+
+
+class Steering:
+    def __init__(self, request: ModelRequest, generate: Generate, without: Collection[str]) -> None:
+        self._request, self._generate = request, generate
+        self._aids = set(AIDS) - set(without)
+        self._asked = [m for m in request.messages if isinstance(m, UserMessage)]
+        since = takewhile(lambda m: not isinstance(m, UserMessage), reversed(request.messages))
+        self._results = [message for message in since if isinstance(message, ToolMessage)][::-1]
+        stakes = {tool.name: tool.stakes for tool in request.tools}
+        self._done = {stakes.get(r.call.name) for r in self._results if not r.failed}
+        """The stakes of the calls that have succeeded since the user spoke."""
+
+    def reply(self) -> Said:
+        request = self._request
+        tools = [] if request.answer_only else list(filter(self._is_open, request.tools))
+        briefed = [tool for tool in tools if self._writes_brief(tool)]
+        give_up = (*self._repeats(), *(opening(tool.name) for tool in briefed))
+        insist = "grounding" in self._aids and has_identifier(self._asked[-1].text)
+        while tools:
+            written, _ = self._generate(prompting.for_call(request, tools, insist, give_up), False)
+            chosen = next((tool for tool in tools if written.startswith(opening(tool.name))), None)
+            if chosen is None:
+                break
+            arguments = self._brief() if chosen in briefed else self._arguments(written, chosen)
+            if arguments is not None:
+                return "", (ToolCall(new_call_id(), chosen.name, as_json(arguments)),), False
+            tools.remove(chosen)
+        return self._answer()
+
+    def _is_open(self, tool: ToolSpec) -> bool:
+        own = [result for result in self._results if result.call.name == tool.name]
+        if "stopping" in self._aids:
+            if sum(result.failed for result in own) >= 2:
+                return False
+            if self._writes_brief(tool) and (own or "high" in self._done):
+                return False  # The brief would be the same again, or the deed is done.
+        if "intent" not in self._aids or self._request.delegated or tool.stakes == "none":
+            return True
+        return not ((tool.stakes == "high" or "none" in self._done) and self._only_asks())
+
+    def _only_asks(self) -> bool:
+        """Put alone, this is a question that the model gets right. The message keeps the answer."""
+        memo = vars(self._asked[-1])
+        if "only_asks" not in memo:
+            said = " ".join(message.text[-1000:] for message in self._asked[-2:])
+            memo["only_asks"] = (
+                "information" in self._generate(prompting.for_intent(said), False)[0]
+            )
+        return bool(memo["only_asks"])
+
+    def _writes_brief(self, tool: ToolSpec) -> bool:
+        names = list(tool.parameters.get("properties", ()))
+        return "briefs" in self._aids and tool.delegates and names == ["context"]
+
+    def _brief(self) -> Json:
+        """The request itself, with what has been found, is better than any that it would write."""
+        asked = [message.text for message in self._asked[-2:]]
+        found = [f"{result.call.name} found: {result.text}" for result in self._results]
+        return {"context": "\n".join([*asked, *found])}
+
+    def _repeats(self) -> tuple[str, ...]:
+        """How a call starts if it redoes one: the same tool on the same first argument or, where
+        that call failed, on all the same arguments."""
+        starts = []
+        for result in self._results if "stopping" in self._aids else ():
+            given = list((json_object(result.call.arguments) or {}).items())
+            same = as_json(dict(given if result.failed else given[:1]))[:-1]
+            starts += [opening(result.call.name) + same + end for end in ",}"]
+        return tuple(starts)
+
+    def _arguments(self, written: str, tool: ToolSpec) -> Json | None:
+        """None for a call that is vetoed."""
+        if written.startswith(self._repeats()):
+            return None
+        try:
+            arguments: Json = json.loads(written.removeprefix(prompting.OPEN))[0]["arguments"]
+        except ValueError:  # It ran on to the limit on tokens.
+            return None
+        has_acted = "high" in self._done and tool.stakes == "high"
+        if "stopping" in self._aids and has_acted and not self._has_new_subject(arguments):
+            return None
+        return grounded(arguments, tool, self._request) if "grounding" in self._aids else arguments
+
+    def _has_new_subject(self, arguments: Json) -> bool:
+        """Something that the user named, and that no such call has yet been about."""
+        high = {tool.name for tool in self._request.tools if tool.stakes == "high"}
+        used = " ".join(r.call.arguments for r in self._results if r.call.name in high)
+        subject = str(next(iter(arguments.values()), ""))
+        return occurs(subject, self._asked[-1].text) and not occurs(subject, used)
+
+    def _answer(self) -> Said:
+        request = self._request
+        text, cut = self._generate(prompting.for_answer(request), True)
+        if "briefs" in self._aids and request.delegated and not request.output:
+            # Its own words often lose or bend the very fact that its caller needs.
+            kept = [result.text for result in self._results[-1:] if len(result.text) <= SHORT]
+            text = "\n".join([*kept, text.strip()])
+        return text.strip(), (), cut
