@@ -59,8 +59,10 @@ def _size(request: ModelRequest, measured: int) -> int:
     """What the provider last counted, and a guess at what has come since."""
     messages = request.messages
     for place in range(len(messages) - 1, measured - 1, -1):
-        if isinstance(reply := messages[place], Reply) and reply.usage.input_tokens:
-            return reply.usage.input_tokens + reply.usage.output_tokens + request.size(place + 1)
+        if isinstance(reply := messages[place], Reply) and (used := reply.usage).input_tokens:
+            return (reply.context or used.input_tokens + used.output_tokens) + request.size(
+                place + 1
+            )
     return request.size() if measured or len(messages) > 1 else 0
 
 

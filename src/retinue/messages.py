@@ -94,6 +94,8 @@ class Reply(_Message, frozen=True):
     """The pages that a provider's own web search drew on."""
     agent: str = ""
     """Who spoke. The runtime fills it in."""
+    context: int = 0
+    """The tokens that the conversation now fills, where `usage` sums several passes over it."""
     media: ClassVar[tuple[Media, ...]] = ()
 
 

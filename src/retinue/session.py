@@ -18,7 +18,7 @@ from retinue.budget import Budget
 from retinue.compaction import Compaction
 from retinue.delegation.flows import call_for_value
 from retinue.delegation.transfer import Cast, Floor, Speaking
-from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
+from retinue.errors import ConfigError, InvalidAnswer, StoreError, UnknownSession
 from retinue.events import Answer, Cancel, Event, Post, Request, Resume, Send, Submitted
 from retinue.following import Follower
 from retinue.journal import UNFINISHED, Lease, Profile, acquire
@@ -297,8 +297,7 @@ class Session(Generic[Output]):
         journal, suspends = self.store.journal, self._suspends
         # A `Resume` must not outlast the run that is under way, and try it again if it fails.
         mailed = None if isinstance(post, Resume) else post
-        lease, events = await acquire(journal, self.id, self._profile, history.length, mailed)
-        history.extend(events)
+        lease, _ = await self._acquire(history, mailed)
         if lease:
             return await self._drive(lease, history, post, suspended=suspends != self._suspends)
         with self._follower.watching(journal, self.id) as change:
@@ -309,8 +308,8 @@ class Session(Generic[Output]):
                     return
                 await change()
                 deltas = self._follower.take_deltas()
-                lease, events = await acquire(journal, self.id, self._profile, history.length, None)
-                self._catch_up(history, events, deltas)
+                lease, events = await self._acquire(history, None)
+                self._retell(events, deltas)
         await self._drive(lease, history, None, suspended=suspends != self._suspends)
 
     async def _run_on(self, cluster: "Cluster", history: History, post: Post) -> None:
@@ -321,8 +320,8 @@ class Session(Generic[Output]):
         mailed = None if isinstance(post, Resume) and not history.resumable_turn else post
         with self._follower.watching(journal, self.id) as change:
             if isinstance(post, Cancel):  # It needs no worker, unless one holds the session.
-                lease, events = await acquire(journal, self.id, profile, history.length, post)
-                self._catch_up(history, events, [])
+                lease, events = await self._acquire(history, post)
+                self._retell(events, [])
                 if lease:
                     await self.cancel_under(lease, history)
             else:
@@ -332,7 +331,8 @@ class Session(Generic[Output]):
             while suspends == self._suspends:
                 deltas = self._follower.take_deltas()
                 status = (await journal.info(self.id, profile.owner)).status
-                self._catch_up(history, await self.events(history.length), deltas)
+                history.extend(events := await self.events(history.length))
+                self._retell(events, deltas)
                 if status not in UNFINISHED:
                     return
                 if isinstance(post, Answer):
@@ -343,8 +343,20 @@ class Session(Generic[Output]):
                         log.warning(f"Session {self.id} waits. {obstacle}")
                 await change()
 
-    def _catch_up(self, history: History, events: list[Event], deltas: list[Event]) -> None:
-        history.extend(events)
+    async def _acquire(
+        self, history: History, post: Post | None
+    ) -> tuple[Lease | None, list[Event]]:
+        journal = self.store.journal
+        lease, events = await acquire(journal, self.id, self._profile, history.length, post)
+        try:
+            history.extend(events)
+        except StoreError:
+            if lease:
+                await lease.release("paused" if lease.grant.was_paused else "failed", force=True)
+            raise
+        return lease, events
+
+    def _retell(self, events: list[Event], deltas: list[Event]) -> None:
         if not self._driver:  # Else the listeners hear it all at first hand.
             self._follower.tell(events, deltas)
 

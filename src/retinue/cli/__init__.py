@@ -14,6 +14,7 @@ from retinue.errors import ConfigError, RequestError, RetinueError, UnknownSessi
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _fill_closed_streams()
     options = parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -29,9 +30,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RetinueError as error:
         complain(f"error: {error}")
         return 2 if isinstance(error, ConfigError | RequestError | UnknownSession) else 1
-    except BrokenPipeError:  # As in `retinue list | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Else Python tries it again as it exits.
+        if isinstance(error, BrokenPipeError):  # As in `retinue list | head`.
+            return 128 + signal.SIGPIPE
+        log.debug("", exc_info=True)
+        complain(f"error: {error}. What was already stored is safe: see `retinue sessions`.")
+        return 1
     except KeyboardInterrupt:
         return 1
     return status
+
+
+def _fill_closed_streams() -> None:
+    """Else the next file to be opened would take such a stream's place, and be printed into."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115

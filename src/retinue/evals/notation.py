@@ -53,6 +53,8 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
             raise self._refusal("An alias cannot be used; put what is shared under `defaults`")
+        if self.peek_event().tag:  # type: ignore[no-untyped-call]
+            raise self._refusal("Put text that starts with ! in quotes")
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise self._refusal(f"Values may nest {MAX_DEPTH} deep")

@@ -4,10 +4,11 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from retinue.errors import StoreError, UnknownSession
 from retinue.events import Event, Post, Status, StoredEvent
@@ -46,16 +47,21 @@ def refuse_newer(location: str, version: int, known: int) -> None:
         )
 
 
+def damaged(what: str, how: str) -> StoreError:
+    return StoreError(
+        f"{what} is damaged: {how}. Restore the store from a backup, or delete the session."
+    )
+
+
 def decode_events(session: str, bodies: Sequence[bytes], after: int, least: int) -> list[Event]:
     """Decode the events after a cursor, refusing a journal that has lost any."""
-    mend = "Restore the store from a backup, or delete the session."
     try:
         events: list[Event] = [_decode_event(body) for body in bodies]
     except msgspec.DecodeError as error:
-        raise StoreError(f"Session {session} holds an unreadable event: {error}. {mend}") from None
+        raise damaged(f"Session {session}", f"an event is unreadable ({error})") from None
     end = after + len(events)
     if end < least or (events and events[-1].seq != end):
-        raise StoreError(f"Session {session} is damaged: some of its events are gone. {mend}")
+        raise damaged(f"Session {session}", "some of its events are gone")
     return events
 
 
@@ -82,6 +88,21 @@ class SessionInfo(Profile, frozen=True, kw_only=True):
     @property
     def profile(self) -> Profile:
         return Profile(self.agent, self.owner, self.metadata, self.origin)
+
+
+def decode_info(
+    session: str, status: Any, title: str, created: float, updated: float, profile: str | bytes
+) -> SessionInfo:
+    try:
+        stored = asdict(_decode_profile(profile))
+    except msgspec.DecodeError as error:
+        raise damaged(f"Session {session}", f"its profile is unreadable ({error})") from None
+    return SessionInfo(
+        **stored, id=session, title=title, status=status, created=created, updated=updated
+    )
+
+
+_decode_profile = msgspec.json.Decoder(Profile).decode
 
 
 class Grant(Struct, frozen=True, gc=False):

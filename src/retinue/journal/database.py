@@ -39,13 +39,14 @@ MENDS = {
     sqlite3.SQLITE_BUSY: "Another program keeps it locked; stop that program and try again.",
     sqlite3.SQLITE_FULL: "Free some disk space, then resume the session.",
     sqlite3.SQLITE_READONLY: "Make the file and its folder writable.",
+    sqlite3.SQLITE_CANTOPEN: "Make the file and its folder writable.",
     sqlite3.SQLITE_NOTADB: "It is not a retinue store; choose another path.",
     sqlite3.SQLITE_CORRUPT: "Restore it from a backup, or try `sqlite3 FILE .recover`.",
 }
 
 
 def store_error(path: str, error: sqlite3.Error | OSError) -> StoreError:
-    mend = MENDS.get(_code(error), "Check the path, its permissions and the disk's free space.")
+    mend = MENDS.get(_code(error), "Check that the path is writable, and that its disk has space.")
     return StoreError(f"The store {path} cannot be used: {error}. {mend}")
 
 

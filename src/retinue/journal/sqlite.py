@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-import msgspec
-
 from retinue.errors import StoreError
 from retinue.events import Event, Post, Send
 from retinue.journal.base import (
@@ -23,6 +21,7 @@ from retinue.journal.base import (
     StoredStatus,
     Write,
     decode_events,
+    decode_info,
     decode_post,
     encode,
     unknown_session,
@@ -236,14 +235,7 @@ class SqliteJournal(Journal):
         key, epoch, status, session, title, created, updated, profile = row
         if status == "running" and not self._database.is_held(key, epoch):
             status = "interrupted"
-        return SessionInfo(
-            **msgspec.json.decode(profile),
-            id=session,
-            title=title,
-            status=status,
-            created=created,
-            updated=updated,
-        )
+        return decode_info(session, status, title, created, updated, profile)
 
 
 def _events(db: sqlite3.Connection, session: str, key: int, after: int, least: int) -> list[Event]:

@@ -135,7 +135,7 @@ class _Reader(Reader):
         self._written: dict[str, str] = {}
         """Each call's arguments as they were streamed, which may be cut off."""
         self._counts: Json = {}
-        self._usage = Usage(1)
+        self._usage, self._context = Usage(1), 0
         self._stop: str | None = None
 
     def event(self, data: bytes) -> None:
@@ -196,6 +196,7 @@ class _Reader(Reader):
             sources=tuple(
                 dict.fromkeys(citation["url"] for citation in cited if "url" in citation)
             ),
+            context=self._context,
         )
 
     def _delta(self, block: Json, pieces: list[str], delta: Any) -> None:
@@ -228,4 +229,5 @@ class _Reader(Reader):
         kept = counts.get("cache_creation_input_tokens") or 0
         thought = (counts.get("output_tokens_details") or {}).get("thinking_tokens") or 0
         fresh, output = counts.get("input_tokens") or 0, counts.get("output_tokens") or 0
+        self._context = (fresh + read + kept + output) * bool(self._usage.input_tokens)
         self._usage += Usage(0, fresh + read + kept, output, read, kept, thought)

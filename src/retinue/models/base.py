@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -20,8 +21,6 @@ class ToolSpec(Struct, frozen=True, dict=True):
     name: str
     description: str
     parameters: Json
-    stakes: Stakes = "unknown"
-    delegates: bool = False
 
 
 class ModelRequest(Struct, frozen=True):
@@ -39,6 +38,10 @@ class ModelRequest(Struct, frozen=True):
     """It is no part of the conversation, as a request for a summary is not."""
     delegated: bool = False
     """Its answer goes to another agent, not to the user."""
+    stakes: Mapping[str, Stakes] = {}
+    """By tool."""
+    agents: frozenset[str] = frozenset()
+    """The tools that are sub-agents."""
 
     def size(self, start: int = 0) -> int:
         """A guess at the tokens of the messages from `start`, and at 0 of the rest too."""

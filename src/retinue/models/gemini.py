@@ -152,7 +152,7 @@ class _Reader(Reader):
         self._parts: list[Json] = []
         self._sources: list[str] = []
         self._counts: Json = {}
-        self._usage = Usage(1)
+        self._usage, self._context = Usage(1), 0
         self._finish: str | None = None
         self._token: str | None = None
 
@@ -183,9 +183,9 @@ class _Reader(Reader):
             counts.get("cachedContentTokenCount", 0),
         )
         read = counts.get("promptTokenCount", 0) + counts.get("toolUsePromptTokenCount", 0)
-        self._usage += Usage(
-            0, read, counts.get("candidatesTokenCount", 0) + thought, cached, 0, thought
-        )
+        written = counts.get("candidatesTokenCount", 0) + thought
+        self._context = (read + written) * bool(self._usage.input_tokens)
+        self._usage += Usage(0, read, written, cached, 0, thought)
         if self._finish != "CONTINUATION" or not self._token:
             return None
         token, self._token, self._finish = self._token, None, None
@@ -212,6 +212,7 @@ class _Reader(Reader):
             "".join(part.get("text", "") for part in parts if part.get("thought")),
             opaque=parts if signed else None,
             sources=tuple(dict.fromkeys(self._sources)),
+            context=self._context,
         )
 
 

@@ -8,9 +8,14 @@ from retinue.models.base import ModelRequest, ToolSpec
 from retinue.models.prompting import as_json
 
 _IDENTIFIER = re.compile(r"[A-Za-z]{0,20}(?:\d ?){5}[\d ]*\w*")
+_FILE = re.compile(r"[\w./~-]+\.[A-Za-z]\w{0,3}")
 _NOBODY = {"i", "me", "my", "you", "user", "unknown", "none", "null", "n/a", "name", "string"}
 NAME = 4
 """Text of up to this many words is taken to name something. Longer text is the model's own."""
+
+
+class MadeUp(Exception):
+    """Names a needed argument."""
 
 
 def has_identifier(text: str) -> bool:
@@ -21,15 +26,18 @@ def occurs(value: str, text: str) -> bool:
     return _squeezed(value) in _squeezed(text)
 
 
-def grounded(arguments: Json, tool: ToolSpec, request: ModelRequest) -> Json | None:
-    """Without the optional arguments that it made up; None if it made up a needed one."""
+def grounded(arguments: Json, tool: ToolSpec, request: ModelRequest) -> Json:
+    """Without the optional arguments and the folders that it made up. Raises `MadeUp`."""
     said = [message.text for message in request.messages if not isinstance(message, Reply)]
     known, kept = "\0".join([request.system, as_json(tool.parameters), *said]), {}
     for name, value in arguments.items():
         schema = tool.parameters.get("properties", {}).get(name, {})
+        if isinstance(value, str) and _FILE.fullmatch(value):
+            while "/" in value and not occurs(value, known):
+                value = value.partition("/")[2]
         if name in tool.parameters.get("required", ()):
             if _is_made_up(name, value, schema, known):
-                return None
+                raise MadeUp(name.replace("_", " "))
         elif value in (None, "") or (isinstance(value, str) and not occurs(value, known)):
             continue
         kept[name] = value
@@ -46,8 +54,8 @@ def _is_made_up(name: str, value: Any, schema: Json, known: str) -> bool:
     words = re.findall(r"[^\W\d]{3,}", value)
     if value.strip().lower() in {*_NOBODY, "", name.lower()}:
         return True
-    if re.fullmatch(r"\S+\.\w{1,4}", value):
-        return not occurs(value.rpartition("/")[2], known)
+    if _FILE.fullmatch(value):
+        return not occurs(value, known)
     if 0 < len(value.split()) <= NAME and words and not any(occurs(w, known) for w in words):
         return True
     return not all(occurs(code, known) for code in re.findall(r"\b(?=\w*\d)\w{3,}", value))

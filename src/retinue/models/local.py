@@ -78,10 +78,10 @@ class LocalModel(Model):
         self, request: ModelRequest, on_text: Callable[[str], None], stop: threading.Event
     ) -> Reply:
         engine = _load(self._source, self._quantization)
-        usage = Usage(requests=1)
+        usage, context = Usage(requests=1), 0
 
         def generate(prompt: prompting.Prompt, shown: bool) -> tuple[str, bool]:
-            nonlocal usage
+            nonlocal usage, context
             pieces, cut = [], False
             for chunk in engine.stream(prompt, self._max_tokens):
                 if stop.is_set():
@@ -94,10 +94,11 @@ class LocalModel(Model):
                 cut = chunk.choices[0].finish_reason == "length"
                 if chunk.usage:
                     usage += Usage(0, chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+                    context = max(context, chunk.usage.total_tokens)
             return "".join(pieces), cut
 
         text, calls, cut = self.converse(request, generate)
-        return Reply(text, calls, "length" if cut else "end", usage, self.name)
+        return Reply(text, calls, "length" if cut else "end", usage, self.name, context=context)
 
 
 class _Engine:

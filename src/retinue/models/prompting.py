@@ -71,7 +71,7 @@ def transcript(request: ModelRequest, otherwise: str) -> list[tuple[str, str]]:
     return _alternating(turns)
 
 
-def for_answer(request: ModelRequest) -> Prompt:
+def for_answer(request: ModelRequest, lacking: str) -> Prompt:
     turns = [("system", request.system)] if request.system else []
     for message in request.messages:
         if isinstance(message, ToolMessage):
@@ -80,7 +80,9 @@ def for_answer(request: ModelRequest) -> Prompt:
             turns.append(("user", message.text))
         elif not message.calls:
             turns.append(("assistant", message.text))
-    if isinstance(request.messages[-1], ToolMessage) and not request.output:
+    if lacking:
+        turns.append(("user", f"(Nothing was done: {lacking}. Say so, and ask for it, briefly.)"))
+    elif isinstance(request.messages[-1], ToolMessage) and not request.output:
         turns.append(("user", "Report the outcome in one plain sentence, with its details."))
     grammar = f"start: answer\nanswer: {_held_to(request.output)}" if request.output else None
     return Prompt(_alternating(turns), grammar)

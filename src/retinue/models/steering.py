@@ -12,7 +12,7 @@ from itertools import takewhile
 from retinue.messages import Json, ToolCall, ToolMessage, UserMessage, json_object
 from retinue.models import prompting
 from retinue.models.base import ModelRequest, ToolSpec, new_call_id
-from retinue.models.grounding import grounded, has_identifier, occurs
+from retinue.models.grounding import MadeUp, grounded, has_identifier, occurs
 from retinue.models.prompting import Prompt, as_json, opening
 
 Generate = Callable[[Prompt, bool], tuple[str, bool]]
@@ -32,9 +32,9 @@ class Steering:
         self._asked = [m for m in request.messages if isinstance(m, UserMessage)]
         since = takewhile(lambda m: not isinstance(m, UserMessage), reversed(request.messages))
         self._results = [message for message in since if isinstance(message, ToolMessage)][::-1]
-        stakes = {tool.name: tool.stakes for tool in request.tools}
-        self._done = {stakes.get(r.call.name) for r in self._results if not r.failed}
+        self._done = {request.stakes.get(r.call.name) for r in self._results if not r.failed}
         """The stakes of the calls that have succeeded since the user spoke."""
+        self._lacking = ""
 
     def reply(self) -> Said:
         request = self._request
@@ -51,6 +51,9 @@ class Steering:
             if arguments is not None:
                 return "", (ToolCall(new_call_id(), chosen.name, as_json(arguments)),), False
             tools.remove(chosen)
+            if self._lacking:  # A missing fact is to be looked up, not got round by another deed.
+                lookups = [tool for tool in tools if request.stakes.get(tool.name) == "none"]
+                tools = lookups or [t for t in tools if request.stakes.get(t.name) != "high"]
         return self._answer()
 
     def _is_open(self, tool: ToolSpec) -> bool:
@@ -60,9 +63,10 @@ class Steering:
                 return False
             if self._writes_brief(tool) and (own or "high" in self._done):
                 return False  # The brief would be the same again, or the deed is done.
-        if "intent" not in self._aids or self._request.delegated or tool.stakes == "none":
+        stakes = self._request.stakes.get(tool.name)
+        if "intent" not in self._aids or self._request.delegated or stakes == "none":
             return True
-        return not ((tool.stakes == "high" or "none" in self._done) and self._only_asks())
+        return not ((stakes == "high" or "none" in self._done) and self._only_asks())
 
     def _only_asks(self) -> bool:
         """Put alone, this is a question that the model gets right. The message keeps the answer."""
@@ -76,7 +80,7 @@ class Steering:
 
     def _writes_brief(self, tool: ToolSpec) -> bool:
         names = list(tool.parameters.get("properties", ()))
-        return "briefs" in self._aids and tool.delegates and names == ["context"]
+        return "briefs" in self._aids and tool.name in self._request.agents and names == ["context"]
 
     def _brief(self) -> Json:
         """The request itself, with what has been found, is better than any that it would write."""
@@ -102,21 +106,35 @@ class Steering:
             arguments: Json = json.loads(written.removeprefix(prompting.OPEN))[0]["arguments"]
         except ValueError:  # It ran on to the limit on tokens.
             return None
-        has_acted = "high" in self._done and tool.stakes == "high"
+        has_acted = "high" in self._done and self._request.stakes.get(tool.name) == "high"
         if "stopping" in self._aids and has_acted and not self._has_new_subject(arguments):
             return None
-        return grounded(arguments, tool, self._request) if "grounding" in self._aids else arguments
+        try:
+            return (
+                grounded(arguments, tool, self._request) if "grounding" in self._aids else arguments
+            )
+        except MadeUp as missing:
+            if self._request.stakes.get(tool.name) == "high" or not self._results:
+                self._lacking = (
+                    self._lacking or f"{tool.name} needs the {missing}, which was not given"
+                )
+            return None
 
     def _has_new_subject(self, arguments: Json) -> bool:
         """Something that the user named, and that no such call has yet been about."""
-        high = {tool.name for tool in self._request.tools if tool.stakes == "high"}
+        high = {name for name, stakes in self._request.stakes.items() if stakes == "high"}
         used = " ".join(r.call.arguments for r in self._results if r.call.name in high)
         subject = str(next(iter(arguments.values()), ""))
         return occurs(subject, self._asked[-1].text) and not occurs(subject, used)
 
     def _answer(self) -> Said:
         request = self._request
-        text, cut = self._generate(prompting.for_answer(request), True)
+        lacking = "" if "high" in self._done or request.output else self._lacking
+        if lacking and request.delegated:  # Left to itself, it would claim to have done it.
+            return f"Nothing was changed: {lacking}.", (), False
+        if lacking and "intent" in self._aids and self._only_asks():
+            lacking = ""
+        text, cut = self._generate(prompting.for_answer(request, lacking), True)
         if "briefs" in self._aids and request.delegated and not request.output:
             # Its own words often lose or bend the very fact that its caller needs.
             kept = [result.text for result in self._results[-1:] if len(result.text) <= SHORT]

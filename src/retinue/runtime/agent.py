@@ -219,7 +219,14 @@ async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
             ctx.run.record(PrefixSet(agent.name, prefix, computed, path=ctx.path))
         messages = tuple(thread.messages)
         return ModelRequest(
-            system, messages, toolbox.specs, schema, effort=agent.effort, delegated=ctx.depth > 0
+            system,
+            messages,
+            toolbox.specs,
+            schema,
+            effort=agent.effort,
+            delegated=ctx.depth > 0,
+            stakes=toolbox.stakes,
+            agents=toolbox.agents,
         )
 
     return next_request

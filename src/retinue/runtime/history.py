@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from retinue import events
 from retinue.events import Event, Outcome, Request, Send, Status
+from retinue.journal.base import damaged
 from retinue.messages import Json, Message, Reply, ToolMessage, Usage, UserMessage, json_object
 from retinue.runtime.names import legal_name
 from retinue.runtime.records import Asking, CallRecord, Thread, Turn
@@ -50,7 +51,12 @@ class History:
 
     def extend(self, stored: Iterable[Event]) -> None:
         for event in stored:
-            self.apply(event)
+            try:
+                self.apply(event)
+            except (LookupError, AssertionError):
+                raise damaged(
+                    "This session", f"event {event.seq} does not fit the others"
+                ) from None
 
     @property
     def open_turn(self) -> CallRecord | None:

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from retinue.runtime.hooks import Hook
     from retinue.runtime.schema import Shape
 
-_SENT = ("name", "description", "parameters")
-
 
 class Tool(ABC):
     """A name, a schema, a body, and whether it is safe to run again."""
@@ -152,12 +150,12 @@ class Toolbox:
                 legal = legal_name(name, distinct=True)
             self._offered[legal] = tool
         self.specs = tuple(
-            ToolSpec(name, tool.description, tool.parameters, tool.stakes, tool.kind == "agent")
+            ToolSpec(name, tool.description, tool.parameters)
             for name, tool in self._offered.items()
         )
-        self.digest = crc32(
-            encode([{key: getattr(spec, key) for key in _SENT} for spec in self.specs])
-        )
+        self.digest = crc32(encode(self.specs))
+        self.stakes = {name: tool.stakes for name, tool in self._offered.items()}
+        self.agents = frozenset(n for n, tool in self._offered.items() if tool.kind == "agent")
 
     def given(self, marks: Collection[str]) -> "Toolbox":
         """With the tools that a thread's marks reveal."""

@@ -24,6 +24,7 @@ from retinue.journal.base import (
     StoredStatus,
     Write,
     decode_events,
+    decode_info,
     decode_post,
     encode,
     unknown_session,
@@ -328,15 +329,8 @@ def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:
 
 
 def _info(row: Any) -> SessionInfo:
-    session, status, title, created, updated, profile = row
-    return SessionInfo(
-        **msgspec.json.decode(profile),
-        id=session,
-        title=title.decode(),
-        status=status,
-        created=created,
-        updated=updated,
-    )
+    session, status, title, *rest = row
+    return decode_info(session, status, title.decode(), *rest)
 
 
 def _post(db: Db, key: int, post: Post) -> None:
