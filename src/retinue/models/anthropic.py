@@ -18,7 +18,8 @@ from retinue.messages import (
     json_object,
 )
 from retinue.models.base import ModelRequest, Sink, ToolSpec
-from retinue.models.http import HttpModel, Reader, Vendor, encode, error_text, failure_of
+from retinue.models.failures import error_text, failure_of
+from retinue.models.http import HttpModel, Reader, Vendor, encode
 from retinue.models.schemas import strict_schema
 
 MAX_TOKENS = 32_000

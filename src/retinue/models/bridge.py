@@ -6,7 +6,7 @@ from retinue.errors import ConfigError, ContextOverflow, ModelError
 from retinue.extras import needs
 from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage
 from retinue.models.base import Model, ModelRequest, Sink
-from retinue.models.http import is_transient
+from retinue.models.failures import is_transient
 
 with needs("providers"):
     from pydantic_ai import direct, exceptions, messages, models, tools

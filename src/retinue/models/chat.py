@@ -16,12 +16,7 @@ from retinue.messages import (
 from retinue.models.base import ModelRequest, Sink, ToolSpec
 from retinue.models.catalogue import openai_effort
 from retinue.models.chat_reader import ChatReader
-from retinue.models.http import (
-    HttpModel,
-    Reader,
-    Vendor,
-    encode,
-)
+from retinue.models.http import HttpModel, Reader, Vendor, encode
 from retinue.models.schemas import strict_schema
 
 

@@ -15,12 +15,8 @@ from retinue.messages import (
     json_object,
 )
 from retinue.models.base import Sink, new_call_id
-from retinue.models.http import (
-    Reader,
-    error_text,
-    failure_of,
-    is_transient,
-)
+from retinue.models.failures import error_text, failure_of, is_transient
+from retinue.models.http import Reader
 
 
 class _Function(Struct, gc=False):

@@ -19,15 +19,8 @@ from retinue.messages import (
     json_object,
 )
 from retinue.models.base import ModelRequest, Sink, ToolSpec, new_call_id
-from retinue.models.http import (
-    HttpModel,
-    Reader,
-    Vendor,
-    encode,
-    error_text,
-    failure_of,
-    is_transient,
-)
+from retinue.models.failures import error_text, failure_of, is_transient
+from retinue.models.http import HttpModel, Reader, Vendor, encode
 
 UNSIGNED = "skip_thought_signature_validator"
 """The documented stand-in, for a call that has no signature which still holds."""

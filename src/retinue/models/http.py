@@ -1,25 +1,24 @@
-"""What the wire formats share: the streamed request, its errors and its retries."""
+"""What the wire formats share: the streamed request and its retries."""
 
 import asyncio
 import io
 import os
 import random
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from retinue.errors import ConfigError, ContextOverflow, ModelError
+from retinue.errors import ConfigError, ModelError
 from retinue.messages import Json, Message, Reply
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.connections import client, proxy_for
+from retinue.models.failures import http_failure
 from retinue.models.sse import EventSplitter
 
 T = TypeVar("T")
@@ -28,16 +27,8 @@ FIRST_DELAY, LONGEST_DELAY, LONGEST_RETRY_AFTER = 0.5, 8.0, 120.0
 RETRIES_UNREACHABLE = 2
 """A server that cannot be reached at all is more often off than busy."""
 SEQUELS = 10
-_OUT_OF_CREDIT = re.compile(
-    rb"insufficient_quota|credit_balance_exhausted|billing_not_active"
-    rb"|(spend|usage|billing_hard)_limit_(reached|exceeded)"
-)
-_OVERFLOW = re.compile(
-    r"(?i)context[ _](length|window|size)|prompt is too long|too many (input )?tokens"
-    r"|exceeds the maximum number of tokens|reduce the length of the messages|HTTP 413"
-)
 
-_calm: dict[str, float] = {}
+_held_until: dict[str, float] = {}
 """For each server that answered 429: the time before which no request goes to it."""
 
 encode = msgspec.json.Encoder().encode
@@ -181,7 +172,7 @@ class HttpModel(Model):
         while True:
             retries = self._retries
             try:
-                while _calm and (wait := _calm.get(self._origin, 0) - time.monotonic()) > 0:
+                while (wait := _held_until.get(self._origin, 0) - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 reader = self.reader(sink)
                 await self._attempt(body, reader)
@@ -217,7 +208,9 @@ class HttpModel(Model):
             backoff = min(FIRST_DELAY * 2**attempt, LONGEST_DELAY) * random.uniform(0.75, 1)
             delay = failure.retry_after or backoff
             if failure.status == 429:
-                _calm[self._origin] = max(_calm.get(self._origin, 0), time.monotonic() + delay)
+                _held_until[self._origin] = max(
+                    _held_until.get(self._origin, 0), time.monotonic() + delay
+                )
             sink.retrying(reason, delay)
             await asyncio.sleep(delay)
             attempt += 1
@@ -233,7 +226,8 @@ class HttpModel(Model):
             allow_redirects=False,
         ) as response:
             if response.status != 200:
-                raise self._refusal(response.status, response.headers, await _start_of(response))
+                said = await _start_of(response)
+                raise http_failure(response.status, response.headers, said, self._key_variable)
             if "json" in response.headers.get("Content-Type", ""):
                 return reader.event(await response.read())
             splitter, take = EventSplitter(), reader.event
@@ -244,30 +238,6 @@ class HttpModel(Model):
                 for data in splitter.finish():
                     take(data)
 
-    def _refusal(self, status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
-        text = body.decode(errors="replace")
-        with suppress(msgspec.DecodeError):
-            text = error_text(msgspec.json.decode(body))
-        mend = {
-            401: f" Check {self._key_variable}.",
-            403: f" Check that {self._key_variable} may use this model.",
-            404: " Check the model's name and the base URL.",
-        }.get(status, "")
-        retryable = {"true": True, "false": False}.get(
-            headers.get("x-should-retry", ""),
-            is_transient(status) and not _OUT_OF_CREDIT.search(body),
-        )
-        error = failure_of(f"HTTP {status}: {text[:1000].strip().rstrip('.')}.{mend}", retryable)
-        error.status, error.retry_after = status, _retry_after(headers, body)
-        return error
-
-
-def failure_of(message: str, retryable: bool) -> ModelError:
-    """Providers tell a full context window from other bad requests only in words."""
-    if _OVERFLOW.search(message) and not re.search("(?i)HTTP 429|rate.?limit|per min", message):
-        return ContextOverflow(message)
-    return ModelError(message, retryable=retryable)
-
 
 def _merged(base: Json, over: Json) -> Json:
     return base | {
@@ -276,22 +246,6 @@ def _merged(base: Json, over: Json) -> Json:
         else value
         for key, value in over.items()
     }
-
-
-def is_transient(status: int) -> bool:
-    return status in (408, 409, 429) or status >= 500
-
-
-def error_text(error: Any) -> str:
-    """The message in any of the shapes that servers give their errors."""
-    match error:
-        case {"error": inner} | [inner]:
-            return error_text(inner)
-        case {"message": message, "metadata": {"raw": raw}}:
-            return f"{message}: {raw}"
-        case {"message": message} | {"detail": message}:
-            return str(message)
-    return str(error)
 
 
 def _payload(body: bytes) -> Any:
@@ -304,14 +258,3 @@ async def _start_of(response: aiohttp.ClientResponse) -> bytes:
     while len(body) < 2**16 and (block := await response.content.readany()):
         body += block
     return body
-
-
-def _retry_after(headers: Mapping[str, str], body: bytes) -> float:
-    with suppress(KeyError, ValueError):
-        return max(0, float(headers["retry-after-ms"]) / 1000)
-    with suppress(KeyError, ValueError):
-        return max(0, float(headers["retry-after"]))
-    with suppress(KeyError, ValueError):
-        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    in_body = re.search(rb'"retryDelay":\s*"(\d+)', body)  # Gemini's way.
-    return float(in_body[1]) if in_body else 0

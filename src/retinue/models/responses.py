@@ -6,7 +6,8 @@ from retinue.errors import ModelError
 from retinue.messages import Json, Media, Message, Reply, ToolCall, Usage, UserMessage
 from retinue.models.base import ModelRequest, Sink, ToolSpec
 from retinue.models.catalogue import openai_effort
-from retinue.models.http import HttpModel, Reader, Vendor, encode, error_text, failure_of
+from retinue.models.failures import error_text, failure_of
+from retinue.models.http import HttpModel, Reader, Vendor, encode
 from retinue.models.schemas import strict_schema
 
 _TRANSIENT = (None, "server_error", "rate_limit_exceeded", "server_is_overloaded", "slow_down")

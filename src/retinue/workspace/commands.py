@@ -14,7 +14,7 @@ from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
 from retinue.runtime.functions import in_thread
 from retinue.runtime.run import at_cancel
-from retinue.workspace import sandbox
+from retinue.workspace import confining, sandbox
 from retinue.workspace.base import WorkspaceTool, optional
 from retinue.workspace.environment import clean_environment
 from retinue.workspace.places import Places
@@ -25,7 +25,7 @@ DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 120_000, 600_000
 MAX_SHELLS = 20
 
 _shells: dict[tuple[str, str], tuple[Process, Tripwire]] = {}
-"""By session and id. They end with this process."""
+"""By session and the path of the call that started each. They end with this process."""
 
 
 class Bash(WorkspaceTool):
@@ -70,7 +70,7 @@ class Bash(WorkspaceTool):
         note = f"Exit status {status}." if status else ""
         if status is None:
             note = f"It timed out after {seconds:g} s, and was killed."
-        note = f"{note} {_blocked(tripwire)}".strip()
+        note = f"{note} {_tripwire_note(tripwire)}".strip()
         output = process.take_output().rstrip("\n")
         return Outcome(
             output or ("" if note else "(no output)"), "failed" if note else "done", note
@@ -78,7 +78,7 @@ class Bash(WorkspaceTool):
 
     def _obstacle(self) -> str:
         enabled = self.workspace.sandbox.enabled
-        return sandbox.obstacle(os.environ.get("PATH", "")) if enabled else ""
+        return confining.obstacle(os.environ.get("PATH", "")) if enabled else ""
 
     async def _start(self, ctx: Context, command: str) -> tuple[Process, Tripwire]:
         places, settings = self.workspace.places(ctx), self.workspace.sandbox
@@ -89,7 +89,7 @@ class Bash(WorkspaceTool):
         withheld = _withheld(ctx, places)
         plan = await in_thread(lambda: sandbox.plan_for(places, withheld))
         tripwire = Tripwire(plan.read_only)
-        prefix, descriptors = sandbox.wrap(plan, settings.network, places.root)
+        prefix, descriptors = confining.wrap(plan, settings.network, places.root)
         environment |= {"TMPDIR": "/tmp", "XDG_CACHE_HOME": "/tmp/cache"}
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Bytecode beside a tool module is protected.
         process = Process(
@@ -121,14 +121,14 @@ def _withheld(ctx: Context, places: Places) -> Callable[[str], str] | None:
     return withheld
 
 
-def _blocked(tripwire: Tripwire) -> str:
+def _tripwire_note(tripwire: Tripwire) -> str:
     if not tripwire.tripped:
         return ""
     paths = ", ".join(dict.fromkeys(tripwire.tripped))
     return f"A command may not create {paths}, so that was moved aside. Use Write, which asks."
 
 
-def _shell(ctx: Context, shell_id: str) -> tuple[str, str]:
+def _shell_key(ctx: Context, shell_id: str) -> tuple[str, str]:
     key = ctx.session, ctx.thread.marks.get(f"shell:{shell_id}", "")
     if key not in _shells:
         raise ToolError(f"You have no shell {shell_id}. One is gone once it ends, or at a restart.")
@@ -141,7 +141,7 @@ class BashOutput(WorkspaceTool):
     fields = {"bash_id": str, "filter": optional(str, "Keep lines that match this regex.")}
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        key = _shell(ctx, values["bash_id"])
+        key = _shell_key(ctx, values["bash_id"])
         process, tripwire = _shells[key]
         wanted = re.compile(values["filter"] or "")
         note = "It is running."
@@ -149,7 +149,7 @@ class BashOutput(WorkspaceTool):
             del _shells[key]
             note = f"It has ended, with exit status {process.status.result()}."
         lines = filter(wanted.search, process.take_output().splitlines())
-        return Outcome("\n".join(lines), note=f"{note} {_blocked(tripwire)}".strip())
+        return Outcome("\n".join(lines), note=f"{note} {_tripwire_note(tripwire)}".strip())
 
 
 class KillShell(WorkspaceTool):
@@ -161,6 +161,6 @@ class KillShell(WorkspaceTool):
         return super().validate({k.replace("shell_id", "bash_id"): v for k, v in arguments.items()})
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        process, _ = _shells.pop(_shell(ctx, values["bash_id"]))
+        process, _ = _shells.pop(_shell_key(ctx, values["bash_id"]))
         await process.wait(0)
         return Outcome(process.take_output(), note="It has been ended.")
