@@ -69,7 +69,7 @@ async def _around(
     after: Callback,
     on_error: Callback,
 ) -> Any:
-    if (said := await _say(before, ctx, subject)) is not None:
+    if (said := await _invoke(before, ctx, subject)) is not None:
         if type(said) is not type(subject):
             return said
         subject = said
@@ -78,10 +78,10 @@ async def _around(
     except StoreError:
         raise
     except Exception as error:
-        if (said := await _say(on_error, ctx, subject, error)) is None:
+        if (said := await _invoke(on_error, ctx, subject, error)) is None:
             raise
         return said
-    said = await _say(after, ctx, subject, result)
+    said = await _invoke(after, ctx, subject, result)
     if isinstance(result, Reply) and isinstance(said, str):  # What it cost still counts.
         return replace(result, text=said, calls=(), opaque=None)
     if isinstance(result, Outcome) and result.speaker and not isinstance(said, Outcome | None):
@@ -89,6 +89,6 @@ async def _around(
     return result if said is None else said
 
 
-async def _say(callback: Callback, *arguments: Any) -> Any:
+async def _invoke(callback: Callback, *arguments: Any) -> Any:
     said = callback(*arguments) if callback else None
     return await said if inspect.isawaitable(said) else said

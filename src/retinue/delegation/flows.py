@@ -37,22 +37,22 @@ class Flow(Agent[Output]):
             "output": None if returned in (type(None), Any) else returned,
         } | options
         super().__init__(name, inputs=self._parameters, **options)
-        self.function, self._context = function, context
+        self.function, self._context_parameter = function, context
         self.steps: list[Tool] = _named_in(function)
         """What it is known to call, for drawing."""
 
     def brief(self, values: Any) -> str:
-        return str(values[self._text]) if self._text else as_text(self.shape.dump(values))
+        name = self._text_parameter
+        return str(values[name]) if name else as_text(self.shape.dump(values))
 
     async def converse(self, ctx: Context, prompt: str) -> Outcome:
         """As the main agent or a task it is given text: its one parameter, or JSON for several."""
-        given = (
-            {self._text: prompt} if self._text else json_object(prompt) if self._parameters else {}
-        )
+        name = self._text_parameter
+        given = {name: prompt} if name else json_object(prompt) if self._parameters else {}
         if given is None:
             raise ToolError(f"{self.name} takes a JSON object with {', '.join(self._parameters)}.")
         ctx.scope = {**ctx.scope, "flow": ctx.path}
-        result = await self.function(**self.validate(given), **{self._context: ctx})
+        result = await self.function(**self.validate(given), **{self._context_parameter: ctx})
         ctx.save_state()
         ctx.scope = {**ctx.scope, "flow": None}
         made = ctx.branch.counts.get("call", 0)
@@ -63,7 +63,7 @@ class Flow(Agent[Output]):
         return outcome_of(result, self.name)
 
     @property
-    def _text(self) -> str | None:
+    def _text_parameter(self) -> str | None:
         texts = [name for name, one in self._parameters.items() if one.annotation in (str, Any)]
         return texts[0] if texts and len(self._parameters) == 1 else None
 

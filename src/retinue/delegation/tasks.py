@@ -109,7 +109,9 @@ class Tasks(Toolset):
             raise ToolError(
                 f"{model} is not a model that the user chose. Use haiku, sonnet or opus."
             )
-        earlier = _resumable(ctx, resume, entry.name).path if resume and not ctx.record.made else ""
+        earlier = (
+            _task_to_resume(ctx, resume, entry.name).path if resume and not ctx.record.made else ""
+        )
         arguments = {"prompt": prompt} | ({"model": model} if model else {})
         how: Any = "background" if run_in_background or entry.background else "foreground"
         task = await place_call(ctx, tool, arguments, how, earlier)
@@ -150,7 +152,7 @@ def _own_task(ctx: Context, task_id: str) -> CallRecord:
     return tasks[task_id]
 
 
-def _resumable(ctx: Context, task_id: str, agent: str) -> CallRecord:
+def _task_to_resume(ctx: Context, task_id: str, agent: str) -> CallRecord:
     task = _own_task(ctx, task_id)
     if task.tool != agent:
         raise ToolError(f"Task {task_id} was given to {task.tool}, so use that as subagent_type.")
@@ -173,7 +175,7 @@ async def _task_output(
                 await ctx.wait(task.path)
     if task.outcome is None:
         return Outcome(f"Task {task_id} is still running.")
-    return _hand_over(ctx, task, task.outcome)
+    return _give_result(ctx, task, task.outcome)
 
 
 async def _task_stop(ctx: Context, task_id: str) -> Outcome:
@@ -183,11 +185,11 @@ async def _task_stop(ctx: Context, task_id: str) -> Outcome:
         raise ToolError(f"Task {task_id} is not in the background.")
     ctx.run.stop(task, "its parent stopped it")
     assert task.outcome
-    outcome = _hand_over(ctx, task, task.outcome)
+    outcome = _give_result(ctx, task, task.outcome)
     return replace(outcome, status="done") if outcome.status == "cancelled" else outcome
 
 
-def _hand_over(ctx: Context, task: CallRecord, outcome: Outcome) -> Outcome:
+def _give_result(ctx: Context, task: CallRecord, outcome: Outcome) -> Outcome:
     if task.background and ctx.mark(f"result:{task.task_id}"):
         return replace(
             outcome, note=f"Task {task.task_id} is {outcome.status}. {outcome.note}".strip()

@@ -1,7 +1,6 @@
 """Asking the operator before a call starts."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from retinue.messages import Reply, as_text, well_formed
 from retinue.models import ModelRequest
 from retinue.permissions.governed import Governed
 from retinue.permissions.policy import ALLOW, Policy, Verdict, strictest
-from retinue.permissions.rules import Access
+from retinue.permissions.rules import Access, path_specifier
 from retinue.runtime.context import Context
 from retinue.runtime.guards import claim, would_repeat
 from retinue.runtime.hooks import Hook, NextCall, NextRequest
@@ -82,11 +81,10 @@ def _grant_for(tool: str, access: Access) -> str:
         from retinue.permissions.shell import suggested_rule
 
         return suggested_rule(access)
-    if access.kind == "edit" and access.inside and access.needs == "any":
+    if access.is_ordinary_edit:
         return "Edit(./**)"
     if access.kind in ("read", "edit"):
-        path = re.sub(r"[*?\[\\]", r"\\\g<0>", access.target)
-        return f"{access.kind.title()}(/{path})"
+        return f"{access.kind.title()}({path_specifier(access.target)})"
     return f"WebFetch(domain:{access.target})" if access.kind == "fetch" else tool
 
 

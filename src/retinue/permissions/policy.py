@@ -132,5 +132,4 @@ class Policy:
 
 
 def _lets_through(mode: Mode, access: Access) -> bool:
-    ordinary_edit = access.kind == "edit" and access.inside and access.needs == "any"
-    return mode == "bypassPermissions" or (mode == "acceptEdits" and ordinary_edit)
+    return mode == "bypassPermissions" or (mode == "acceptEdits" and access.is_ordinary_edit)

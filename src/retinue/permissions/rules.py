@@ -47,6 +47,11 @@ class Access:
     def inside(self) -> bool:
         return self.target.startswith(self.root.rstrip("/") + "/")
 
+    @property
+    def is_ordinary_edit(self) -> bool:
+        """Of a file in the workspace that is neither secret nor protected."""
+        return self.kind == "edit" and self.inside and self.needs == "any"
+
 
 @dataclass(frozen=True, slots=True)
 class Rule:
@@ -61,18 +66,14 @@ class Rule:
     """It leaves alone other tools of the same family, as Write is of Edit's."""
 
     @classmethod
-    def parse(
-        cls, text: str, restricts: bool, source: str = "", only_named: bool = False
-    ) -> "Rule":
+    def parse(cls, text: str, restricts: bool, source: str = "") -> "Rule":
         match = _RULE.fullmatch(text.strip())
         if not match or (match[2] is not None and not match[2].strip()):
             raise ConfigError(f"{text!r} is not a rule. Write Tool or Tool(specifier).")
         name, specifier = _ALIASES.get(match[1], match[1]), match[2] and match[2].strip()
         if "*" in name and not restricts and not re.match(r"mcp__[^*]+__", name):
             raise ConfigError(f"The allow rule {text!r} is too wide. Name a tool or an MCP server.")
-        return cls(
-            text, name, None if specifier == "*" else specifier, restricts, source, only_named
-        )
+        return cls(text, name, None if specifier == "*" else specifier, restricts, source)
 
     def names(self, tool: str) -> bool:
         if self.name in (tool, _SUBJECTS.get(tool, ("",))[0]):
@@ -133,6 +134,11 @@ class Rule:
             return self.restricts
         patterns = (name.strip().removesuffix(" *") for name in specifier.split(","))
         return any(_glob(pattern, subject) for pattern in patterns)
+
+
+def path_specifier(path: str) -> str:
+    """An absolute path as a rule spells it, with none of its characters taken for a wildcard."""
+    return "/" + re.sub(r"[*?\[\\]", r"\\\g<0>", path)
 
 
 def _glob(pattern: str, text: str) -> bool:

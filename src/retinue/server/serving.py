@@ -1,6 +1,5 @@
 """Everything that `retinue serve` answers: the API, the console and A2A."""
 
-import logging
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +14,6 @@ with needs("server"):
     from starlette.staticfiles import StaticFiles
     from starlette.types import ASGIApp
 
-log = logging.getLogger("retinue")
 
 CONSOLE = Path(__file__).with_name("console")
 

@@ -26,9 +26,9 @@ class Listing:
         return "\n".join([f"<{outer}>", *lines, f"</{outer}>"])
 
 
-def listing_of(descriptions: Mapping[str, str], budget: int = BUDGET) -> Listing:
+def listing_of(descriptions: Mapping[str, str]) -> Listing:
     for longest in (LONGEST, 400, SHORT):
-        entries, left = {}, budget
+        entries, left = {}, BUDGET
         for name, description in descriptions.items():
             text = " ".join(description.split())
             text = text if len(text) <= longest else f"{text[: longest - 1]}…"

@@ -47,7 +47,7 @@ def select(
 
     def resolve(name: str) -> list[Member]:
         if name in pool:
-            return [_declared(pool[name])]
+            return [_without_search(pool[name])]
         if agent := find_agent(name):
             return [agent]
         return [pool[match] for match in matching(name, pool)]
@@ -100,7 +100,7 @@ def words_of(entry: str, resolve: Callable[[str], object]) -> list[str]:
     return words if all(resolve(split_rule(word)[0]) for word in words) else [entry]
 
 
-def _declared(member: Member) -> Member:
+def _without_search(member: Member) -> Member:
     """A tool that a list names need not be found by search first."""
     if isinstance(member, Tool) and member.requires == {f"tool:{member.name}"}:
         member = copy(member)

@@ -1,13 +1,13 @@
 """An agent's `memory`: a folder of notes that lasts across sessions."""
 
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 from retinue.errors import ConfigError
 from retinue.messages import wrapped
 from retinue.permissions import Permissions
+from retinue.permissions.rules import path_specifier
 from retinue.runtime.hooks import Hook
 from retinue.runtime.names import legal_name
 from retinue.runtime.tool import Tool, Toolset
@@ -32,14 +32,12 @@ class Memory(Toolset):
             raise ConfigError(f"memory is user, project or local, not {scope!r}.")
         base = os.path.realpath(os.path.expanduser("~")) if scope == "user" else workspace.root
         self.folder = os.path.join(base, FOLDERS[scope].removeprefix("~/"), legal_name(agent))
-        self._within = "/" + re.sub(r"[*?\[\\]", r"\\\g<0>", self.folder) + "/**"
-        self._tools = [
-            workspace[name].narrowed([self._within]) for name in TOOLS if name not in has
-        ]
-        self._rules = Permissions(allow=[f"Read({self._within})", f"Edit({self._within})"])
+        within = f"{path_specifier(self.folder)}/**"
+        self._tools = [workspace[name].narrowed([within]) for name in TOOLS if name not in has]
+        self._rules = Permissions(allow=[f"Read({within})", f"Edit({within})"])
 
     def tools(self) -> Sequence[Tool]:
-        return [tool for tool in self._tools if tool]
+        return self._tools
 
     def hooks(self) -> Sequence[Hook]:
         return [self._rules]
