@@ -44,6 +44,17 @@ def grounded(arguments: Json, tool: ToolSpec, request: ModelRequest) -> Json:
     return kept
 
 
+def with_names_of(text: str, tool: ToolSpec) -> ToolSpec | None:
+    """The tool with its needed strings held to the proper names in a text, if it has enough."""
+    names = list(dict.fromkeys(re.findall(r"(?<=[a-z,] )[A-Z]\w+(?: [A-Z]\w+)*", text)))
+    fields = tool.parameters.get("properties", {})
+    needed = [n for n in tool.parameters.get("required", ()) if fields[n].get("type") == "string"]
+    if not 0 < len(needed) <= len(names):
+        return None
+    held = fields | {name: {"enum": names} for name in needed}
+    return ToolSpec(tool.name, tool.description, tool.parameters | {"properties": held})
+
+
 def _is_made_up(name: str, value: Any, schema: Json, known: str) -> bool:
     """An amount, a name, a file or an identifier that it was never told."""
     if schema.get("type") == "number":

@@ -12,7 +12,7 @@ from itertools import takewhile
 from retinue.messages import Json, ToolCall, ToolMessage, UserMessage, json_object
 from retinue.models import prompting
 from retinue.models.base import ModelRequest, ToolSpec, new_call_id
-from retinue.models.grounding import MadeUp, grounded, has_identifier, occurs
+from retinue.models.grounding import MadeUp, grounded, has_identifier, occurs, with_names_of
 from retinue.models.prompting import Prompt, as_json, opening
 
 Generate = Callable[[Prompt, bool], tuple[str, bool]]
@@ -48,6 +48,9 @@ class Steering:
             if chosen is None:
                 break
             arguments = self._brief() if chosen in briefed else self._arguments(written, chosen)
+            if arguments is None and (copying := self._held_to_names(chosen, written)):
+                again = prompting.for_call(request, [copying], False, give_up)
+                arguments = self._arguments(self._generate(again, False)[0], chosen)
             if arguments is not None:
                 return "", (ToolCall(new_call_id(), chosen.name, as_json(arguments)),), False
             tools.remove(chosen)
@@ -104,7 +107,7 @@ class Steering:
             return None
         try:
             arguments: Json = json.loads(written.removeprefix(prompting.OPEN))[0]["arguments"]
-        except ValueError:  # It ran on to the limit on tokens.
+        except ValueError:  # It wrote no call, or ran on to the limit on tokens.
             return None
         has_acted = "high" in self._done and self._request.stakes.get(tool.name) == "high"
         if "stopping" in self._aids and has_acted and not self._has_new_subject(arguments):
@@ -120,6 +123,13 @@ class Steering:
                 )
             return None
 
+    def _held_to_names(self, tool: ToolSpec, written: str) -> ToolSpec | None:
+        """A look-up that bent the user's names gets one more try, which can only copy them."""
+        is_lookup = self._request.stakes.get(tool.name) == "none"
+        if is_lookup and "grounding" in self._aids and not written.startswith(self._repeats()):
+            return with_names_of(self._asked[-1].text, tool)
+        return None
+
     def _has_new_subject(self, arguments: Json) -> bool:
         """Something that the user named, and that no such call has yet been about."""
         high = {name for name, stakes in self._request.stakes.items() if stakes == "high"}
@@ -130,13 +140,14 @@ class Steering:
     def _answer(self) -> Said:
         request = self._request
         lacking = "" if "high" in self._done or request.output else self._lacking
-        if lacking and request.delegated:  # Left to itself, it would claim to have done it.
+        if lacking and request.delegated and not self._done:  # Or it would claim to have done it.
             return f"Nothing was changed: {lacking}.", (), False
         if lacking and "intent" in self._aids and self._only_asks():
             lacking = ""
         text, cut = self._generate(prompting.for_answer(request, lacking), True)
         if "briefs" in self._aids and request.delegated and not request.output:
             # Its own words often lose or bend the very fact that its caller needs.
-            kept = [result.text for result in self._results[-1:] if len(result.text) <= SHORT]
+            results = [result for result in self._results if not result.failed] or self._results
+            kept = [result.text for result in results[-3:] if len(result.text) <= SHORT]
             text = "\n".join([*kept, text.strip()])
         return text.strip(), (), cut
