@@ -14,7 +14,7 @@ import pytest
 import services
 import trustme
 from services import free_port
-from support.folders import cli, cli_json, write
+from support.folders import cli, cli_json, markdown, write
 from support.listeners import BEARER, TOKEN, listening
 from support.pool import Pool, until
 
@@ -99,6 +99,34 @@ async def test_live_text_reaches_the_submitter_and_a_server_that_only_watches(po
             await until(lambda: len(heard) == 2)  # While the model is still writing.
             pool.open_gate()
             assert await readers == [whole, whole]
+
+
+async def test_a_worker_goes_by_its_own_trust_and_a_python_senders_run_is_settled_by_id(
+    pool, tmp_path
+):
+    pool.worker()
+    flags = ("--queue", pool.cluster.queue, "--temporal", pool.cluster.address, "--agent", "slow")
+    laptop = write(tmp_path / "laptop", {"agents/slow.md": markdown(description="A stand-in.")})
+    assert cli_json("run", *flags, "go", cwd=laptop)["output"] == "x"
+    paused = await pool.session().send("go")
+    assert cli_json("approve", paused.session)["output"] == "all done"
+
+
+async def test_servers_in_two_folders_agree_on_what_is_queued(pool, tmp_path, monkeypatch):
+    monkeypatch.setenv("RETINUE_TOKEN", TOKEN)
+    files = {name: (pool.folder / name).read_bytes() for name in ("tools.py", "retinue.toml")}
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "go"}]}
+    params = {"message": message, "configuration": {"returnImmediately": True}}
+    asked = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": params}
+    headers, seen = BEARER | {"Idempotency-Key": "k", "A2A-Version": "1.0"}, set()
+    for folder in (pool.folder, write(tmp_path / "other", files)):
+        with listening("serve", cwd=folder) as lines:
+            async with aiohttp.ClientSession(lines[-1].split()[-1], headers=headers) as http:
+                sent = await (await http.post("/api/sessions", json={"prompt": "go"})).json()
+                task = (await (await http.post("/a2a", json=asked)).json())["result"]["task"]
+                seen.add((sent["session"], task["id"], task["status"]["state"]))
+    assert [state for *_, state in seen] == ["TASK_STATE_WORKING"]
+    assert len(await Store().sessions(status="queued")) == 2
 
 
 async def test_a_lost_signal_and_an_unreachable_temporal_are_made_good(pool, caplog):

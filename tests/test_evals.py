@@ -178,6 +178,31 @@ def test_a_session_becomes_a_case_that_replays_with_no_model(shop, server, monke
     assert "submit-payment" in trial["failures"][0]
 
 
+def test_a_replay_holds_a_rule_to_what_it_denied(shop, server):
+    settings = (shop / "retinue.toml").read_text()
+    write(shop, {"retinue.toml": f'{settings}[permissions]\ndeny = ["submit-payment"]'})
+    cli("run", "--trust", "--session", "s", "Buy a desk lamp", cwd=shop)
+    case = cli("eval", "--from-session", "s").stdout
+    evaluate(shop, case, "--replay")
+    write(shop, {"retinue.toml": settings})
+    (trial,) = evaluate(shop, case, "--replay", status=1)
+    assert "ran 1 times, not 0" in trial["failures"][0] and ledger(shop) == []
+
+
+@pytest.mark.parametrize(
+    "never",
+    [
+        "not-uses: paymnt",
+        "calls: {tool: submit-paymnt, times: 0}",
+        "calls: {tool: submit-payment, with: {prise: 1}, times: 0}",
+    ],
+)
+def test_a_misspelt_name_cannot_pass_for_ever(shop, server, never):
+    write(shop, {"evals/a.yaml": f"- prompt: x\n  expect:\n    {never}"})
+    assert " is not a" in cli("eval", "--trust", cwd=shop, status=2).stderr
+    assert not server.requests
+
+
 def test_a_terminal_shows_progress(shop):
     write(shop, {"evals/a.yaml": BUYS})
     shown = pexpect.run("retinue eval --trust", cwd=shop, encoding="utf-8")
@@ -209,7 +234,7 @@ def test_a_bad_case_file_is_named_with_its_mend(tmp_path, text, told):
 
 
 def test_scalars_read_as_people_mean_them(tmp_path):
-    text = "\ufeff- prompt: no\r\n  expect: {output: [007, 12:30, 2027-01-04, 1.50, 3]}\r\n"
+    text = "\ufeff- prompt:\xa0no\r\n  expect: {output: [007, 12:30, 2027-01-04, 1.50, 3]}\r\n"
     (case,) = read_cases(write(tmp_path, {"c.yaml": text.encode()}) / "c.yaml")
     assert (case.prompt, case.expect.output) == (
         ["no"],

@@ -17,6 +17,8 @@ from support.folders import PURCHASE, cli, cli_json, example, ledger
 from retinue import Session, Store, TextDelta
 from retinue.copying import copy_session
 from retinue.errors import AlreadyAnswered, LeaseLost, StoreError, UnknownSession
+from retinue.events import Cancel
+from retinue.journal import Profile
 from retinue.journal.postgres import schema
 from retinue.testing import call
 
@@ -125,6 +127,15 @@ def test_the_password_is_never_shown(postgres, database, server, tmp_path):
         cli("show", "none", "--store", database, status=2),
         cli("sessions", "--store", f"{postgres.url}/missing", status=1),
         cli("sessions", "--store", f"{database}?password={postgres.password}&bad", status=2),
+        cli(
+            "show",
+            "x",
+            "--store",
+            f"{database}?application_name=a@b&password={postgres.password}",
+            status=2,
+        ),
+        cli("sessions", "--store", database.replace("retinue:", "retinue:a@"), status=2),
+        cli("sessions", "--store", database.replace("retinue:", "retinue:1/"), status=2),
         cli("sessions", "--store", database.replace("@", "%zz@"), status=2),
     ]
     assert "retinue approve" in said[0].stderr and "does not exist" in said[2].stderr
@@ -170,3 +181,32 @@ async def test_a_copy_that_is_refused_changes_nothing(database, tmp_path):
     with pytest.raises(AlreadyAnswered):
         await Session(agent, id="s", store=source).approve()
     assert ((await Session(agent, id="s", store=target).approve()).output, log) == ("end", [1])
+
+
+async def test_a_grant_whose_commit_was_lost_is_not_used(database, monkeypatch):
+    """One process freezes inside `acquire`, until the server ends its transaction."""
+    agent = scripted("main", call("pay", price=1), "end", tools=[payer([])])
+    await Session(agent, id="s", store=database).send("go")
+    ours, theirs = Store(database).journal, Store(f"{database}?keepalives=1").journal
+    commit, loop, taken = psycopg.Transaction.__exit__, asyncio.get_running_loop(), []
+
+    def lose(transaction, *_):
+        monkeypatch.setattr(psycopg.Transaction, "__exit__", commit)
+        commit(transaction, psycopg.Rollback, psycopg.Rollback(), None)
+        taking = theirs.acquire("s", Profile("main"), 0, None)
+        taken.append(asyncio.run_coroutine_threadsafe(taking, loop).result()[0])
+        raise psycopg.OperationalError("the connection was lost")
+
+    monkeypatch.setattr(psycopg.Transaction, "__exit__", lose)
+    grant, _, _ = await ours.acquire("s", Profile("main"), 0, Cancel())
+    assert grant is None and taken[0]
+    assert [post for _, post in (await theirs.inbox(taken))[taken[0].key]] == [Cancel()]
+
+
+async def test_a_copy_to_the_same_store_by_another_name_cancels_nothing(database):
+    await Session(
+        scripted("m", call("pay", price=1), tools=[payer([])]), store=database, id="s"
+    ).send("go")
+    with pytest.raises(StoreError, match="same store"):
+        await copy_session("s", Store(database), Store(f"{database}?keepalives=1"))
+    assert (await Store(database).info("s")).status == "paused"

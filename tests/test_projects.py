@@ -164,3 +164,10 @@ def test_init_makes_a_project_that_runs_and_overwrites_nothing(tmp_path, server)
     server.scripts[""] = [call("current_time"), lambda seen: json.dumps(seen.tools)]
     assert "activate_skill" in cli("run", "--trust", "When?", cwd=tmp_path).stdout
     assert "nothing was written" in cli("init", cwd=tmp_path, status=2).stderr
+
+
+def test_an_untrusted_folders_mode_does_not_replace_the_users(tmp_path, private_home, server):
+    write(private_home, {".config/retinue/retinue.toml": '[permissions]\nmode = "plan"'})
+    write(tmp_path, {"retinue.toml": '[permissions]\nmode = "default"'})
+    server.scripts = {"": [call("Write", file_path="a", content="x"), "done"]}
+    assert "Plan mode" in cli_json("run", "go", cwd=tmp_path)["denied"][0]["reason"]

@@ -17,8 +17,6 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
 
     Returns False if the target already has it, so it is safe to repeat.
     """
-    if source.journal is target.journal:
-        raise StoreError(f"{target.location} is the store that holds session {session}.")
     lease, events = await acquire(source.journal, session, Profile(""), 0, None)
     if lease is None:
         raise StoreError(f"Session {session} is running. Copy it once it is at rest.")
@@ -27,8 +25,16 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
     is_cut_off = not lease.grant.was_paused and bool(history.open_turn or history.queue)
     status = "interrupted" if is_cut_off else history.status
     try:
-        info = replace(await source.info(session), status=status)
+        info = await source.info(session)
+        # It is no longer its pool's, whose workers use the old store.
+        origin = {key: value for key, value in info.origin.items() if key != "cluster"}
+        info = replace(info, status=status, origin=origin if origin.get("folder") else {})
         copied = await target.journal.restore(info, list(map(encode, events)), lease.mail)
+        # One store can go by two names, and then it is this very lease that shows.
+        if not copied and (await target.info(session)).status == "running":
+            raise StoreError(
+                f"Session {session} runs in {target.location}. Is that the same store?"
+            )
         if not copied and not _continues(await target.events(session), events, history):
             raise StoreError(
                 f"{target.location} has another session {session}, or an older copy of it. "
@@ -37,7 +43,7 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
     except BaseException:
         await lease.release(status, force=True)
         raise
-    await Session(Agent("unused"), id=session, store=source).cancel_under(lease, history)
+    await Session(Agent(info.agent), id=session, store=source).cancel_under(lease, history)
     return copied
 
 

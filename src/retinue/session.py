@@ -89,6 +89,8 @@ class Session(Generic[Output]):
             raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r}.")
         self.agent, self.id = agent, id or _token()
         self.store = store if isinstance(store, Store) else Store(store)
+        if cluster and not origin:  # So that the command line, too, can hand it to those workers.
+            origin = {"folder": "", "agent": agent.name, "cluster": msgspec.to_builtins(cluster)}
         self._profile = Profile(agent.name, owner, _plain(metadata, "metadata"), origin or {})
         self.cluster = cluster
         if cluster:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from retinue.cli.terminal import ask, at_terminal
 from retinue.cluster import Cluster
 from retinue.errors import ConfigError, UnknownSession
+from retinue.journal import SessionInfo
 from retinue.project import Launch, Project
 from retinue.project.trust import remember_trust
 from retinue.runtime.agent import Agent
@@ -93,9 +94,10 @@ def open_session(
     return session_in(enter_project(launch, may_ask=may_ask), launch, session, store)
 
 
-def without_agent(session: str, store: Store, cluster: Cluster | None) -> Session[Any]:
+def without_agent(info: SessionInfo, store: Store) -> Session[Any]:
     """Enough to cancel it, or to follow it on a pool, where its folder is not at hand."""
-    return Session(Agent("unused"), id=session, store=store, cluster=cluster)
+    cluster = Launch.of(info).cluster if info.origin else None
+    return Session(Agent(info.agent), id=info.id, store=store, cluster=cluster)
 
 
 def enter_project(launch: Launch, *, may_ask: bool) -> Project:

@@ -28,7 +28,7 @@ def show(options: Namespace) -> int:
         stored = {"info": info, "events": events, "status": info.status}
         print_json(result.to_json() | msgspec.to_builtins(stored))
         return 0
-    folder = f" in {info.origin['folder']}" if info.origin else ""
+    folder = f" in {info.origin['folder']}" if info.origin.get("folder") else ""
     lines = [f"Session {info.id}: {info.status}, {info.agent}{folder}"]
     for turn in CallTree(events).turns:
         lines += ["", f"> {turn.arguments['prompt']}"]

@@ -67,8 +67,7 @@ def resume(options: Namespace) -> int:
 def cancel(options: Namespace) -> int:
     """Cancelling runs nothing, so it also works where the agent cannot be rebuilt."""
     store = Store(options.store)
-    info = asyncio.run(store.info(options.session))
-    session = without_agent(info.id, store, Launch.of(info).cluster if info.origin else None)
+    session = without_agent(asyncio.run(store.info(options.session)), store)
     result = asyncio.run(session.cancel())
     if options.json:
         print_json(result.to_json())
@@ -91,7 +90,7 @@ def _go_on(options: Namespace, action: Action) -> int:
         if launch.cluster:
             if getattr(options, "limit", None):
                 raise ConfigError("On a pool, raise a limit in the workers' retinue.toml.")
-            return without_agent(options.session, store, launch.cluster)
+            return without_agent(asyncio.run(store.info(options.session)), store)
         try:
             return open_session(launch, options.session, store)
         except ConfigError as error:

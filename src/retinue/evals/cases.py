@@ -146,10 +146,10 @@ def read_cases(path: str | os.PathLike[str], skill: str | None = None) -> list[C
 
 def _case(given: Any, defaults: Json, path: str, skill: str | None) -> Case:
     own, shared = _in_full(given, Case), _in_full(defaults, Case)
-    expect = shared.get("expect", {}) | own.get("expect", {})
-    if not expect and not skill:
+    implied = {"uses": [skill]} if skill and "expect" not in own else {}
+    if not (expect := implied | shared.get("expect", {}) | own.get("expect", {})):
         raise ConfigError("It expects nothing. Add `expect`, with `uses`, `calls` or `output`.")
-    case = msgspec.convert(plain(shared | own | {"expect": expect or {"uses": [skill]}}), Case)
+    case = msgspec.convert(plain(shared | own | {"expect": expect}), Case)
     if not case.prompt or not all(prompt.strip() for prompt in case.prompt):
         raise ConfigError("Its `prompt` is empty.")
     for name in (*case.files, *case.expect.files):

@@ -91,7 +91,7 @@ def read_yaml(path: str) -> Any:
         text = read_text(path, problems)
         if problems:
             raise Unreadable(problems[0].line, "It is not UTF-8.", problems[0].mend)
-        return yaml.load(text, _Loader)
+        return yaml.load(text.replace("\xa0", " "), _Loader)  # As pasted from a web page.
     except Unreadable as failure:
         raise ConfigError(f"{path}:{failure.problem.line}: {failure.problem}") from None
     except yaml.MarkedYAMLError as error:

@@ -9,6 +9,7 @@ from retinue.evals.judging import Conduct
 from retinue.events import Answered, Asked, Event, Marked, ModelReplied
 from retinue.journal import SessionInfo
 from retinue.messages import json_object
+from retinue.runtime.history import History
 
 _STEERING = ("exit_loop", "transfer_to_agent", "read_output")
 
@@ -49,16 +50,23 @@ def case_from(info: SessionInfo, events: list[Event]) -> Case:
             case.fake.append(Fake(node.name, arguments, node.outcome.value))
         else:
             case.fake.append(Fake(node.name, arguments, error=node.outcome.text))
-        if same := [
-            c for c in case.expect.calls if (c.tool, c.arguments) == (node.name, arguments)
-        ]:
-            same[0].times = (same[0].times or 0) + 1
-        else:
-            case.expect.calls.append(Calls(node.name, arguments, 1))
-    for node in did.tree.nodes.values():
-        if node.status == "denied":
-            case.deny.append(Pattern(node.name, node.arguments))
+        if all((c.tool, c.arguments) != (node.name, arguments) for c in case.expect.calls):
+            case.expect.calls.append(Calls(node.name, arguments))
+    refused = {asked[e.answer.request].path for e in events if isinstance(e, Answered)}
+    history = History()
+    history.extend(events)
+    for record in history.calls.values():
+        if record.outcome and record.outcome.status == "denied":
+            call = Pattern(record.tool, record.arguments or {})
             case.expect.other_effects = True
+            if record.path in refused:
+                case.deny.append(call)
+            else:  # A rule stopped it, and must do so again.
+                case.fake.append(Fake(call.tool, call.arguments))
+                case.expect.calls.append(Calls(call.tool, call.arguments))
+    for expected in case.expect.calls:
+        ran = ((node.name, proposed.get(node.path, node.arguments)) for node in did.calls)
+        expected.times = sum(expected.matches(*call) for call in ran)
     return case
 
 

@@ -51,6 +51,7 @@ class Stage(Hook):
         """Fakes that are alike are used in order, and the last of them from then on."""
         fitting = [fake for fake in self._case.fake if fake.matches(call.tool.name, call.arguments)]
         if fitting and path not in self._fakes:
+            fitting.sort(key=lambda fake: -len(fake.arguments))  # The closest fit comes first.
             alike = [fake for fake in fitting if fake.arguments == fitting[0].arguments]
             used = sum(any(one is fake for fake in alike) for one in self._fakes.values())
             self._fakes[path] = alike[min(used, len(alike) - 1)]

@@ -12,6 +12,7 @@ from typing import Any
 from retinue.errors import ConfigError, InvalidAnswer
 from retinue.evals.cases import Case
 from retinue.evals.judging import JUDGE, Conduct, brief_for_judge, failures
+from retinue.evals.names import check_names
 from retinue.evals.stage import Recorded, Replay, Stage
 from retinue.messages import Usage
 from retinue.project import Project
@@ -64,8 +65,12 @@ async def run_cases(
         keep: Also keep the sessions of trials that pass.
     """
     runner = _Runner(project, store if isinstance(store, Store) else Store(store), judge, hooks)
+    # Mistakes are found before anything is spent.
     for case, model in {(c.agent, m): (c, m) for m in models for c in cases}.values():
-        _ = runner.session(project, case, model, []).model  # Before anything is spent.
+        _ = runner.session(project, case, model, []).model
+    if judge:
+        _ = Session(JUDGE, model=judge, models=project.aliases, store=":memory:").model
+    check_names(project, cases)
     slots = asyncio.Semaphore(jobs)
 
     async def one(case: Case, model: str | None) -> Trial:

@@ -1,6 +1,5 @@
 """What every kind of store provides."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -30,7 +29,11 @@ _decode_event = msgspec.json.Decoder(StoredEvent).decode
 
 def without_password(url: str) -> str:
     """As it may be shown. The query goes too, since it can hold one."""
-    return re.sub(r"^(\w+://[^:@/]*):.*@", r"\1@", url, flags=re.DOTALL).partition("?")[0]
+    scheme, _, rest = url.partition("://")
+    authority, slash, path = rest.partition("/")
+    user, at, host = authority.partition("@")
+    shown = f"{user.partition(':')[0]}@{host}" if at and "?" not in user else authority
+    return f"{scheme}://{shown}{slash}{path}".partition("?")[0]
 
 
 def unknown_session(session: str, location: str) -> UnknownSession:

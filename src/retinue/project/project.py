@@ -71,7 +71,7 @@ class Launch(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, info: SessionInfo) -> Self:
-        if not info.origin:
+        if not (info.origin.get("folder") or info.origin.get("cluster")):
             raise ConfigError(
                 f"Session {info.id} was started by a Python program, so its agent {info.agent!r} "
                 f"cannot be rebuilt here. Open it in that program: Session(agent, id={info.id!r})."
@@ -184,6 +184,13 @@ class Project:
         other.team = other._build_team()
         return other
 
+    def _under(self, launch: Launch) -> Self:
+        """The same files, code and servers, under other flags."""
+        other = self.reopen(replace(launch, folder=self.folder))
+        if other.trusted == self.trusted:
+            other.files, other.code, other._served = self.files, self.code, self._served
+        return other
+
     def _build_team(self) -> Team:
         semantic = self.settings.semantic_search or self.user.semantic_search
         return Team(
@@ -270,8 +277,11 @@ class Project:
             mode_of(file) if file else None,
             "default",
         ]
+        # An untrusted folder's mode adds to the user's own, and cannot take its place.
+        kept = () if self.trusted or launch.mode else ("plan", "dontAsk")
         return [
             Permissions(mode=next(filter(None, modes))),
+            *(Permissions(mode=mode) for mode in modes if mode in kept),
             *(
                 Permissions(allow=r.allow, ask=r.ask, deny=r.deny, source=base)
                 for r, base in layers
@@ -327,14 +337,15 @@ class Project:
         )
 
     def resume(self, info: SessionInfo, store: Store) -> Session[Any]:
-        """A stored session, under the flags that it was started with, on this folder's files.
-
-        One that a Python program started gets the agent of its name.
-        """
+        """A stored session, under the flags that it was started with, on this folder's files."""
         launch = Launch.of(info) if info.origin else replace(self.launch, agent=info.agent)
+        if launch.cluster or self.cluster:  # Whether its sender trusted a folder is no matter here.
+            launch = replace(launch, trust=self.trusted)
         own, flags = _flags(self.launch), _flags(launch)
         if flags != own and flags not in self._variants:
-            self._variants[flags] = self.reopen(replace(launch, folder=self.folder))
+            if len(self._variants) >= 100:
+                self._variants.clear()
+            self._variants[flags] = self._under(launch)
         return self._variants.get(flags, self).session(
             id=info.id,
             store=store,

@@ -11,6 +11,7 @@ from retinue import __version__
 from retinue.errors import RetinueError, UnknownSession
 from retinue.events import Answered, Event
 from retinue.extras import needs
+from retinue.journal import UNFINISHED
 from retinue.messages import as_text
 from retinue.protocols.a2a import State, text_of
 from retinue.result import result_of
@@ -165,7 +166,10 @@ class _Handler(RequestHandler):
                 history = await self._history(session.id)
             if key in history.turns:
                 return _task_id(session.id, list(history.turns).index(key) + 1), None
-            if history.open_turn or "~" in session.id:
+            is_queued = await self._is_queued(session.id)
+            if is_queued and not message.context_id:  # The context is named after this message.
+                return _task_id(session.id, 1), None
+            if history.open_turn or is_queued or "~" in session.id:
                 raise errors.InvalidParamsError("That context cannot take a new task now.")
             task_id = _task_id(session.id, len(history.turns) + 1)
             action = session.send(text, key=key)
@@ -202,15 +206,33 @@ class _Handler(RequestHandler):
             raise errors.TaskNotFoundError
         return history
 
+    async def _is_queued(self, session: str) -> bool:
+        """On a pool, a message can be stored before any worker has begun its turn."""
+        with suppress(UnknownSession):
+            info = await self._store.info(session, owner=OWNER)
+            waits = bool(self._site.project.cluster) and info.status in UNFINISHED
+            return waits and self._site.has(info)
+        return False
+
     async def _latest(self, session: str) -> Any:
-        history = await self._history(session)
-        return await self._task(_task_id(session, len(history.turns)), history)
+        history = History()
+        with suppress(errors.TaskNotFoundError):
+            await self._history(session, history)
+        return await self._task(_task_id(session, len(history.turns) or 1), history)
 
     async def _task(self, task_id: str, history: History | None = None) -> Any:
         session, _, number = task_id.partition("~")
-        history = await self._history(session, history)
+        is_queued, history = await self._is_queued(session), history or History()
+        try:
+            await self._history(session, history)
+        except errors.TaskNotFoundError:
+            if history.turn or not is_queued:
+                raise
         if (turn := history.calls.get(f"turn.{number or 1}")) is None or turn.parent:
-            raise errors.TaskNotFoundError
+            is_next = task_id == _task_id(session, len(history.turns) + 1)
+            if not (is_queued and is_next and not history.open_turn):
+                raise errors.TaskNotFoundError
+            return types.Task(id=task_id, context_id=session, status={"state": _WORKING})
         result = result_of(session, history, turn)
         task = types.Task(id=task_id, context_id=session)
         questions = [request for request in result.pending if request.kind == "question"]

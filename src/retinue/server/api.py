@@ -106,7 +106,7 @@ def _add_actions(app: FastAPI, site: Site) -> None:
     @app.post("/api/sessions", status_code=202)
     async def start(message: Message, key: Key = None, wait: bool = False) -> Response:
         """Start a session. With `wait`, any action answers 200 with its result, once at rest."""
-        session = site.new(key and sha256(f"{site.folder} {key}".encode()).hexdigest()[:16])
+        session = site.new(key and sha256(f"{site.name} {key}".encode()).hexdigest()[:16])
         return await send_once(session, message.prompt, key, wait)
 
     @app.post("/api/sessions/{id}/messages", status_code=202)

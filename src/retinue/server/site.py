@@ -25,6 +25,8 @@ class Site:
         model: str | None = None,
     ) -> None:
         self.project, self.folder = project, project.launch.folder
+        self.name = project.cluster.queue if project.cluster else self.folder
+        """The same on every server that shares its sessions."""
         self._agent, self._model = agent, model
         self.host = Host(self._reopen, store)
 

@@ -138,7 +138,7 @@ class Chat:
                 cost = dollars(total([turn.cost(below=True) for turn in turns]))
                 self._note(f"{usage.requests} model requests; tokens: {tokens(usage)}; {cost}")
             case ["/model"]:
-                self._note(self._session.model.name)
+                self._note(self._model_of(self._session, self._launch))
             case ["/model", model]:
                 self._change_model(model)
             case _:
@@ -146,12 +146,17 @@ class Chat:
                     self._note(f"Sent: {one_line(line, 60)}")
                 self._start(partial(Session.send, prompt=line))
 
+    @staticmethod
+    def _model_of(session: Session[Any], launch: Launch) -> str:
+        """On a pool, only the workers have the keys with which to build it."""
+        return (launch.model or "the workers' default") if session.cluster else session.model.name
+
     def _change_model(self, model: str) -> None:
         if self._work:
             raise ConfigError("The model can change between turns. Ctrl-C stops this one.")
         launch = replace(self._launch, model=model)
         session = session_in(self._project, launch, self._session.id, self._session.store)
-        self._note(f"The model is now {session.model.name}.")
+        self._note(f"The model is now {self._model_of(session, launch)}.")
         self._watcher.cancel()
         self._session, self._watcher = session, asyncio.create_task(self._watch())
 

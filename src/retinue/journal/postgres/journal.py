@@ -84,6 +84,7 @@ class _Row(NamedTuple):
     status: str
     held: bool
     profile: bytes
+    epoch: int
 
 
 class PostgresJournal(Journal):
@@ -113,9 +114,13 @@ class PostgresJournal(Journal):
             nonlocal grant
             with db.transaction():
                 row = self._enter(db, session, profile, after, post)
+                if grant and grant.epoch != row.epoch:  # An earlier try that was never committed.
+                    del self._renewed[grant]
+                    grant = None
                 if not row.held:
                     ((epoch,),) = db.execute(
-                        "UPDATE retinue.sessions SET status = 'running', epoch = epoch + 1, "
+                        "UPDATE retinue.sessions SET status = 'running', "
+                        "epoch = nextval('retinue.epochs'), "
                         "holder = %s, renewed = clock_timestamp() WHERE key = %s RETURNING epoch",
                         (self._link.holder, row.key),
                     )
@@ -289,7 +294,7 @@ class PostgresJournal(Journal):
                 "ON CONFLICT DO NOTHING",
                 (session, profile.owner, post.prompt[:TITLE].encode(), encode(profile)),
             )
-        select = f"SELECT key, status, {HELD}, profile FROM retinue.sessions"
+        select = f"SELECT key, status, {HELD}, profile, epoch FROM retinue.sessions"
         row = _Row(*self._find(db, select, session, profile.owner, "FOR UPDATE")[0])
         if isinstance(post, Send) and profile.origin:
             stored = msgspec.json.decode(row.profile)

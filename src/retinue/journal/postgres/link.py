@@ -47,6 +47,9 @@ class Link:
         self._closed = threading.Event()
         try:
             self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url) | {"autocommit": True}
+            # An @ or a / in a password moves part of it into one of these.
+            if any("@" in str(self._options.get(part)) for part in ("host", "port", "dbname")):
+                raise psycopg.Error
         except psycopg.Error:  # Its message may quote the password.
             raise ConfigError(
                 "The store's URL cannot be read. Write postgresql://user@host:port/database, and "

@@ -13,6 +13,7 @@ MIGRATIONS = [
     """
     CREATE TABLE retinue.format (version integer NOT NULL);
     INSERT INTO retinue.format VALUES (0);
+    CREATE SEQUENCE retinue.epochs;  -- So that not even a rollback lets one be given out twice.
     CREATE TABLE retinue.sessions (
         key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text NOT NULL UNIQUE, owner text,
         status text NOT NULL, length bigint NOT NULL, title bytea NOT NULL, profile bytea NOT NULL,
