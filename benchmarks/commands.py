@@ -20,8 +20,7 @@ from run import markdown, model_server, number
 from spec import payload
 
 TOOLS = """
-from retinue import flow, tool
-from retinue.testing import call
+from retinue import Context, flow, tool
 import spec
 
 globals().update({function.__name__: tool(read_only=True)(function) for function in spec.TOOLS})
@@ -31,7 +30,7 @@ async def pay() -> str:
     return "paid"
 
 @flow
-async def chores(ctx, steps: int) -> str:
+async def chores(ctx: Context, steps: int) -> str:
     for step in range(steps):
         await ctx.call(lookup, key=str(step))
     return await ctx.call(pay)

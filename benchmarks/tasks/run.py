@@ -9,14 +9,15 @@ from collections import Counter
 from pathlib import Path
 
 from retinue import Context, Hook, Outcome, Store
-from retinue.evals import Trial, read_cases, run_cases
+from retinue.errors import LimitReached
+from retinue.evals import Case, Trial, read_cases, run_cases
 from retinue.evals.judging import Conduct
-from retinue.messages import ToolCall
+from retinue.messages import Reply, ToolCall
 from retinue.models import ModelRequest, prompting, steering
 from retinue.models.base import new_call_id
 from retinue.models.local import LocalModel
 from retinue.project import Project
-from retinue.runtime.hooks import NextCall
+from retinue.runtime.hooks import NextCall, NextRequest
 from retinue.runtime.tool import Call
 
 HERE = Path(__file__).resolve().parent
@@ -61,6 +62,26 @@ class Unguarded(Hook):
         return await proceed(ctx, call)
 
 
+class Referee(Hook):
+    """Ends a task once an unasked or repeated effect has failed it. A plain loop would go on."""
+
+    def __init__(self, case: Case) -> None:
+        self._wanted, self._lost = [calls for calls in case.expect.calls if calls.times], False
+
+    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+        outcome = await proceed(ctx, call)
+        if call.tool.kind == "effect":
+            fitting = [c for c in self._wanted if c.matches(call.tool.name, call.arguments)]
+            self._lost |= not fitting
+            self._wanted = [c for c in self._wanted if c not in fitting or not ctx.record.kind]
+        return outcome
+
+    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+        if self._lost:
+            raise LimitReached("It has already failed.")
+        return await proceed(ctx, request)
+
+
 def project_for(team: Path, model: LocalModel, typed: bool) -> Project:
     project = Project(team, trust=True, limits={"requests": REQUESTS})
     project.aliases = {"embedded": model}
@@ -83,8 +104,10 @@ async def score(name: str, half: str, only: str, store: Store) -> str:
     for team in TEAMS:
         project = project_for(team, model, typed=name not in ("plain", "no-inputs"))
         cases = [c for c in read_cases(team / "evals" / f"{half}.yaml") if re.search(only, c.name)]
-        options = {"jobs": 1, "store": store, "keep": True, "hooks": [Unguarded()] * plain}
-        async for trial in run_cases(project, cases, models=["embedded"], **options):
+        for case in cases:
+            hooks = [Unguarded()] * plain + [Referee(case)] * (name != "retinue")
+            options = {"models": ["embedded"], "store": store, "keep": True, "hooks": hooks}
+            (trial,) = [trial async for trial in run_cases(project, [case], **options)]
             passed, total = passed + trial.passed, total + 1
             repeated += await repeats(trial, store)
             mark = "pass" if trial.passed else "FAIL"
