@@ -306,3 +306,22 @@ async def test_only_an_earlier_calls_session_goes_on(shop, server):
         session = first.content[1].text.split()[-1]
         second = await client.call_tool("assistant", {"prompt": "b", "session": session})
     assert second.content[0].text == "two"
+
+
+async def test_a_session_goes_on_only_in_its_own_folder(shop, tmp_path_factory, server):
+    server.scripts = {"": ["one", "two"]}
+    other = example("purchase", tmp_path_factory.mktemp("other"))
+    async with Client(over_stdio(shop)) as ours, Client(over_stdio(other)) as theirs:
+        first = await ours.call_tool("assistant", {"prompt": "Hello"})
+        again = {"prompt": "More", "session": first.structured_content["session"]}
+        assert "There is no session" in (await theirs.call_tool("assistant", again)).content[0].text
+        assert (await ours.call_tool("assistant", again)).content[0].text == "two"
+
+
+async def test_a_parameter_rule_stops_only_the_calls_that_it_names(older):
+    calls = [call("mcp__peer__find", by="id", id=one) for one in ("1", "2")]
+    agent = scripted("main", *calls, "end", tools=[older[0]])
+    rules = Permissions(allow="mcp__peer", deny="mcp__peer__find(id:1)")
+    await Session(agent, hooks=[rules]).send("go")
+    denied, allowed = results(agent.model.requests[-1])
+    assert "denies it" in denied and allowed == "found"

@@ -8,11 +8,12 @@ from support.agents import echo, payer, scripted
 from support.folders import cli, cli_json, markdown, write
 from support.workspaces import use, verdict
 
-from retinue import Permissions, Session, Skill, Skills, Workspace
+from retinue import Context, Permissions, Session, Skill, Skills, Tasks, Workspace, flow
 from retinue.errors import ConfigError, InvalidAnswer
 from retinue.permissions.rules import Access, Rule
 from retinue.permissions.shell import parse
-from retinue.testing import call
+from retinue.protocols.a2a import RemoteAgent
+from retinue.testing import ScriptedModel, call
 
 
 def approved(rules, command):
@@ -308,6 +309,9 @@ async def test_rules_apply_to_python_tools_and_never_lift_approval():
     assert await outcome(False, ask="pay") == ("ask", True)
     assert await outcome(False, "2e2", deny="pay(price:200)") == ("deny", True)
     assert await outcome(False, 5, deny="pay(price:200)") == ("allow", True)
+    assert await outcome(False, deny="pay(currency:EUR)") == ("deny", True)
+    assert await outcome(False, ask="pay(currency:EUR)") == ("ask", True)
+    assert await outcome(False, deny="pay(currency:USD)") == ("allow", True)
     assert await outcome(False, mode="plan") == ("deny", True)
     assert await outcome(True, allow="pay", mode="bypassPermissions") == ("ask", True)
     with pytest.raises(ConfigError, match="too wide"):
@@ -464,3 +468,30 @@ def test_the_other_command_hooks(root, server, monkeypatch):
         "refused"
         in with_hooks(root, server, [], "--trust", status=1, UserPromptSubmit=hook("exit 2")).stderr
     )
+
+
+async def test_a_rule_on_a_skill_or_an_agent_holds_however_it_is_reached(server):
+    @flow
+    async def f(ctx: Context) -> str:
+        return "ran"
+
+    async def outcome(step, rules, **options):
+        agent = scripted("main", step, echo, **options)
+        result = await Session(agent, hooks=[Permissions(**rules)]).send("go")
+        return "ask" if result.pending else "deny" if result.denied else result.output[-3:]
+
+    skill = Skill("a", "A.", "Do.").as_agent(model=ScriptedModel("ran", "ran"))
+    for name, step, options in [
+        ("Skill(a)", call("a", context="x"), {"tools": [skill]}),
+        ("Skill(a)", call("Task", prompt="x", subagent_type="a"), {"tools": [Tasks([skill])]}),
+        ("Skill(a)", call("transfer_to_agent", agent_name="a"), {"transfers": [skill]}),
+        ("Task(f)", call("f"), {"tools": [f]}),
+    ]:
+        assert await outcome(step, {"deny": name}, **options) == "deny"
+        assert await outcome(step, {"deny": "Skill(f), Task(b)"}, **options) == "ran"
+    remote = RemoteAgent("r", server.environment["OPENAI_BASE_URL"])
+    assert await outcome(call("r", context="x"), {"deny": "Task(r)"}, tools=[remote]) == "deny"
+    tasks = [Tasks([scripted("general-purpose", "ran")])]
+    unnamed = call("Task", prompt="x")
+    assert await outcome(unnamed, {"ask": "Task(general-purpose)"}, tools=tasks) == "ask"
+    assert await outcome(unnamed, {"deny": "Task(model:*)"}, tools=tasks) == "ran"

@@ -7,8 +7,9 @@ from msgspec.json import encode
 from support.agents import echo, payer, results, scripted
 from support.folders import markdown, write
 
-from retinue import Agent, Session, Skill, Skills, tool
+from retinue import Agent, Session, Skill, Skills, Workspace, tool
 from retinue.errors import ConfigError
+from retinue.project import Project
 from retinue.testing import ScriptedModel, call
 
 
@@ -240,3 +241,69 @@ def test_f14_recall_on_labelled_queries(shared, corpus, semantic, least):
         for query in queries
     ]
     assert sum(hits) / len(hits) >= least
+
+
+async def test_a_skills_files_are_judged_as_read_judges_them(tmp_path):
+    write(tmp_path, {"s/credentials.json": "KEY", "s/private/a": "KEY", "s/b": "free"})
+
+    async def outcome(path, **rules):
+        read = call("read_skill_resource", skill_name="s", relative_path=path)
+        tools = [Skills([skill(tmp_path)]), Workspace(tmp_path, **rules)]
+        result = await Session(scripted("main", read, echo, tools=tools)).send("go")
+        return "ask" if result.pending else "deny" if result.denied else result.output
+
+    assert await outcome("credentials.json", allow="Read, Skill(s)") == "ask"
+    assert await outcome("credentials.json", allow="Read(s/credentials.json)") == "KEY"
+    assert await outcome("private/a", deny="Read(./s/private/**)") == "deny"
+    assert await outcome("b", deny="Read(./s/private/**), Skill(b)") == "free"
+    assert await outcome("b", deny="Skill(s)") == "deny"
+
+
+async def test_a_skill_whose_snippet_was_denied_is_not_active(tmp_path):
+    activate = call("activate_skill", skill_name="s")
+    tools = [Skills([skill(tmp_path, body="BODY !`echo hi`")]), Workspace(tmp_path, sandbox=False)]
+    session = Session(scripted("main", activate, activate, echo, tools=tools))
+    await session.send("go")
+    assert (await session.deny()).pending
+    assert "BODY hi" in (await session.approve()).output
+
+
+async def test_an_active_skills_disallowed_tools_reach_descendants(tmp_path):
+    child = scripted("child", call("Write"), echo, tools=[named("Write")], strict=False)
+    calls = [call("Write"), call("child", context="x"), call("Read")]
+    tools = [
+        Skills([skill(tmp_path, disallowedTools="Write")]),
+        named("Write"),
+        named("Read"),
+        child,
+    ]
+    agent = scripted(
+        "main", calls, call("activate_skill", skill_name="s"), calls, echo, tools=tools
+    )
+    own, below, other = (await Session(agent).send("go")).output.split(" | ")
+    assert "denies it" in own and "denies it" in below and other == "Read ran"
+    assert results(agent.model.requests[1]) == ["Write ran", "Write ran", "Read ran"]
+
+
+@pytest.mark.parametrize("where", ["python", "folder", "named agent"])
+async def test_a_fork_keeps_its_effort_and_its_most_turns(tmp_path, where):
+    fields = {"agent": "general-purpose"} if where == "named agent" else {}
+    forked = skill(tmp_path / "skills", context="fork", effort="low", maxTurns=1, **fields)
+
+    def begin(request):
+        return call("none") if request.delegated else call("activate_skill", skill_name="s")
+
+    model = ScriptedModel(begin, echo, strict=False)
+    if where == "python":
+        session = Session(Agent("main", tools=[Skills([forked])]), model=model)
+    else:
+        session = Session(Project(tmp_path).team.main(None), model=model)
+    assert "used its 1 turns" in (await session.send("go")).output
+    assert {request.effort for request in model.requests if request.delegated} == {"low"}
+
+
+async def test_hooks_that_cannot_run_are_reported(tmp_path, caplog):
+    hooked = skill(tmp_path, hooks="{Stop: [{hooks: [{command: 'true'}]}]}")
+    hooked.as_agent()
+    await Session(scripted("main", "end", tools=[Skills([hooked])])).send("/s")
+    assert caplog.text.count("`hooks` is ignored") == 2

@@ -11,6 +11,7 @@ from support.teams import REVIEW
 from support.workspaces import git, needs_sandbox, repository, running
 
 from retinue import Agent, Session, Tasks, Workspace
+from retinue.models import choice
 from retinue.project import load_tasks
 from retinue.testing import ScriptedModel, call
 
@@ -330,3 +331,16 @@ async def test_a_long_background_result_can_be_read_on():
     worker = scripted("worker", "x" * 50_000 + "TAIL", delay=0.02)
     main = scripted("main", later(), "started", read_on, echo, tools=[Tasks([worker])])
     assert (await Session(main).send("go")).output == "TAIL"
+
+
+async def test_an_alias_does_not_open_the_rest_of_its_provider(server):
+    main = scripted("main", task(model="ollama:big"), echo, tools=[Tasks([Agent("worker")])])
+    result = await Session(main, models={"spare": "ollama:small"}).send("go")
+    assert "not a model that the user chose" in result.output
+
+
+def test_the_notice_names_the_gemini_key_that_is_sent(monkeypatch, caplog):
+    monkeypatch.setenv("GEMINI_API_KEY", "one")
+    monkeypatch.setenv("GOOGLE_API_KEY", "other")
+    choice.unconfigured_choice()
+    assert "GOOGLE_API_KEY is set" in caplog.text

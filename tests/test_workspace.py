@@ -12,8 +12,9 @@ from support.agents import echo, results, scripted
 from support.folders import cli, cli_json, markdown, wait_until, write
 from support.workspaces import git, needs_sandbox, repository, running, use
 
-from retinue import Session, Workspace, tool
-from retinue.testing import call
+from retinue import Agent, Session, Workspace, tool
+from retinue.messages import Reply
+from retinue.testing import ScriptedModel, call
 from retinue.workspace import Sandbox, searching
 from retinue.workspace import web as web_tools
 from retinue.workspace.web import is_public
@@ -460,3 +461,66 @@ async def test_git_in_the_sandbox_neither_drops_hidden_files_nor_gains_hooks(tmp
 async def test_an_edit_tells_nothing_of_a_secret_unasked(tmp_path):
     write(tmp_path, {".env": "KEY=1"})
     assert (await use(tmp_path, edit(".env", "KEY=2", "x"), mode="default")).status == "paused"
+
+
+async def test_write_needs_every_line_to_have_been_seen(tmp_path):
+    async def replaced(*steps):
+        write(tmp_path, {"f": f"a\nb\n{'c' * 3000}\n"})
+        await use(tmp_path, *steps, call("Write", file_path="f", content="new"))
+        return (tmp_path / "f").read_text() == "new"
+
+    first, long = read("f", limit=1), read("f", offset=3, limit=1)
+    assert not await replaced(first)
+    assert not await replaced(first, long)
+    assert not await replaced(read("f"))
+    assert not await replaced(first, edit("f", "a", "x"))
+    assert await replaced([long, read("f", limit=2)])
+    assert await replaced(read("f"), long, first, edit("f", "a", "x"))
+
+
+async def test_under_dont_ask_a_question_is_denied(tmp_path):
+    question = call("AskUserQuestion", questions=[{"question": "Which?"}])
+    (told,) = await use(tmp_path, question, mode="dontAsk")
+    assert "Nobody can be asked" in told
+
+
+@pytest.mark.parametrize(
+    ("limits", "other", "reported"),
+    [
+        ({}, "b.test", True),
+        ({"allowed_domains": ["a.test"]}, "www.a.test", True),
+        ({"allowed_domains": ["a.test"]}, "b.test", False),
+        ({"blocked_domains": ["b.test"]}, "b.test", False),
+        ({"blocked_domains": ["b.test"]}, "vertexaisearch.cloud.google.com", False),
+    ],
+)
+async def test_a_providers_search_is_held_to_the_domains(tmp_path, limits, other, reported):
+    found = Reply("REPORT", sources=("https://a.test/", f"https://{other}/"))
+    search = call("WebSearch", query="q", **limits)
+    model = ScriptedModel(lambda request: found if request.web_search else search, echo)
+    model.searches = True
+    agent = Agent("main", model=model, tools=[Workspace(tmp_path, allow="WebSearch")])
+    told = (await Session(agent).send("go")).output
+    assert "https://a.test/" in told and ("REPORT" in told) == (other in told) == reported
+
+
+@needs_sandbox
+async def test_the_sandbox_beyond_the_workspace(tmp_path, private_home, monkeypatch):
+    hushed = ["app/.env", "app/notes", ".docker/config.json", "app/share/a.db", "app/include/a"]
+    shown = ["app/bin/a", "app/lib/a", ".docker/bin/a", ".docker/plugins/a", "app/share/a"]
+    write(private_home, dict.fromkeys(hushed, "HUSH") | dict.fromkeys(shown, "shown "))
+    write(tmp_path, {".docker/config.json": "HUSH"})
+    bins = f"{private_home}/app/bin:{private_home}/.docker/bin"
+    monkeypatch.setenv("PATH", f"{bins}:{os.environ['PATH']}")
+    paths = [".docker/config.json", "/etc/passwd", *(f"~/{path}" for path in hushed + shown)]
+    deny = "Read(//etc/passwd), Read(~/app/share/*.db), Read(~/app/include/**), Read(/bin/**)"
+    (told,) = await use(tmp_path, bash(f"cat {' '.join(paths)}"), deny=deny)
+    assert "HUSH" not in told and "root:" not in told and told.count("shown") == len(shown)
+
+
+@needs_sandbox
+async def test_a_command_cannot_write_the_agent_files_of_a_python_package(tmp_path):
+    write(tmp_path, {"agents/__init__.py": "", "agents/a.md": "kept"})
+    await use(tmp_path, bash("echo x | tee agents/a.md agents/new.md agents/code.py"))
+    assert (tmp_path / "agents/a.md").read_text() == "kept"
+    assert not (tmp_path / "agents/new.md").exists() and (tmp_path / "agents/code.py").exists()

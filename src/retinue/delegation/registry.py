@@ -7,11 +7,12 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 from retinue.events import Outcome
+from retinue.messages import Json
+from retinue.permissions.delegates import Delegating
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
 from retinue.runtime.fields import Parameter, shape_of
 from retinue.runtime.functions import outcome_of
-from retinue.runtime.tool import Tool
 
 if TYPE_CHECKING:
     from retinue.runtime.schema import Shape
@@ -40,7 +41,7 @@ class Entry:
     background: bool = False
 
 
-class Assignment(Tool):
+class Assignment(Delegating):
     """A sub-agent as a tool that takes a prompt, whatever inputs it has of its own."""
 
     def __init__(self, assignee: Agent[Any] | SubAgent, relayed: bool = False) -> None:
@@ -57,6 +58,9 @@ class Assignment(Tool):
     @property
     def shape(self) -> "Shape":
         return _shape()
+
+    def delegate(self, arguments: Json) -> object:
+        return self.assignee
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         agent = self.assignee

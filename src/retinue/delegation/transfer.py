@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from retinue.errors import ConfigError, LimitReached, ToolError
 from retinue.events import Outcome, Transferred
-from retinue.messages import Message, Reply, ToolMessage, UserMessage, wrapped
+from retinue.messages import Json, Message, Reply, ToolMessage, UserMessage, wrapped
 from retinue.models import ModelRequest
+from retinue.permissions.delegates import Delegating
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
 from retinue.runtime.fields import shape_of
@@ -90,12 +91,12 @@ class _Targets(Toolset):
         return f"If one of these agents suits the request better, call {TOOL}:\n{listed}"
 
 
-class _Transfer(Tool):
+class _Transfer(Delegating):
     name, kind, read_only = TOOL, "read", True
     description = "Hand the conversation to another agent, which then answers the user."
 
     def __init__(self, targets: dict[str, Agent[Any]]) -> None:
-        self._names = tuple(targets)
+        self._targets, self._names = targets, tuple(targets)
         if any(target.approval for target in targets.values()):
             self.approval = lambda agent_name: targets[agent_name].approval
 
@@ -104,6 +105,9 @@ class _Transfer(Tool):
         shape = shape_of({"agent_name": Literal[self._names]}, TOOL)
         shape.schema["properties"]["agent_name"] = {"type": "string", "enum": list(self._names)}
         return shape
+
+    def delegate(self, arguments: Json) -> object:
+        return self._targets.get(str(arguments.get("agent_name")))
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         for earlier in ctx.thread.steps[-1]:

@@ -47,7 +47,7 @@ PROVIDERS = {
     ),
     "gemini": Provider(
         "gemini.GeminiModel",
-        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         {"haiku": "gemini-3.8-flash", "sonnet": "gemini-4-hydrogen", "opus": "gemini-4-argon"},
         r"gemini-(3\.[5-9]|[4-9](\.\d)?)-[a-z-]+",
     ),

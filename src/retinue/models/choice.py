@@ -111,11 +111,8 @@ class Models:
         return self._explicit(spec) or self._at_provider(str(spec), caller(), self.main)
 
     def may_choose(self, spec: str) -> bool:
-        """Whether a model may pick this one: it must send data to no provider that is new."""
+        """Whether a model may pick this one: an alias, or one at a provider that is in use."""
         chosen = {self.main.provider, *(model.provider for model in self._built.values())}
-        chosen |= {
-            alias.partition(":")[0] for alias in self._aliases.values() if isinstance(alias, str)
-        }
         providers = {re.split("[:/]", part.strip())[0] for part in spec.split(",")}
         free = providers <= chosen - {"pydantic-ai", "local"} or spec == self.main.name
         return spec in self._aliases or not names_provider(spec) or free

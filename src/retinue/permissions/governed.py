@@ -6,7 +6,14 @@ from typing import Any, Self
 
 from retinue.permissions.rules import Access, Rule
 from retinue.runtime.context import Context
+from retinue.runtime.hooks import Hook
 from retinue.runtime.tool import Tool
+
+
+class Rooted(Hook):
+    """Tells tools from outside a workspace to which folder path rules are relative."""
+
+    root: str
 
 
 class Governed(Tool):

@@ -2,14 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from glob import escape, iglob
 from typing import Literal
 
 from retinue.errors import ConfigError, ToolError
 from retinue.messages import as_text
+from retinue.permissions.delegates import delegates_to
 from retinue.runtime.tool import Call
 
 _RULE = re.compile(r"([^()]+?)\s*(?:\((.*)\))?", re.DOTALL)
@@ -22,6 +25,8 @@ _SUBJECTS = {
     "activate_skill": ("Skill", "skill_name"),
     "read_skill_resource": ("Skill", "skill_name"),
 }
+_OWN_ACCESS = {"Bash": "command", "read_skill_resource": "tool"}
+"""What a rule that names the tool judges. Its files, such as a redirect's, are for path rules."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +118,15 @@ class Rule:
             return self.restricts
         return any(_host_matches(specifier[7:].strip(), target) for target in targets)
 
+    def paths(self, root: str) -> Iterator[str]:
+        """What a path rule names that can be found without a search through folders."""
+        anchors = _anchors(self.specifier or "", self.restricts, self.source or root, root)
+        base, pattern = anchors[0]
+        if "**" not in (pattern := pattern.removesuffix("/**")):
+            pattern = re.sub(r"\\(.)", lambda escaped: escape(escaped[1]), pattern)
+            found = iglob(escape(base.rstrip("/")) + pattern, include_hidden=True)
+            yield from map(os.path.realpath, found)
+
     def _applies(self, call: Call | None, tool: str, access: Access) -> bool:
         if access.kind in ("read", "edit") and not self.only_named:
             family = self.name == access.kind.title()
@@ -120,15 +134,15 @@ class Rule:
             written = self.restricts and self.name == "Write" and access.kind == "edit"
             if family or unreadable or (written and (tool == "Bash" or self.specifier is not None)):
                 return True
-        if tool == "Bash" and access.kind != "command":  # A redirect is judged as a file access.
+        if tool in _OWN_ACCESS and access.kind != _OWN_ACCESS[tool]:
             return False
-        delegated = call and call.tool.kind == "agent" and self.name == "Task" and self.specifier
-        return self.names(tool) or bool(delegated and self.restricts)
+        delegated = self.restricts and self.specifier and call and delegates_to(self.name, call)
+        return bool(delegated) or self.names(tool)
 
     def _matches_subject(self, specifier: str, call: Call | None, tool: str) -> bool:
         if call and tool in _SUBJECTS:
-            subject = str(call.arguments.get(_SUBJECTS[tool][1], "")).lstrip("/")
-        elif call and call.tool.kind == "agent" and self.name == "Task":
+            subject = "".join(_readings(call, _SUBJECTS[tool][1])[:1]).lstrip("/")
+        elif call and delegates_to(self.name, call):
             subject = tool
         else:
             return self.restricts
@@ -147,20 +161,33 @@ def _glob(pattern: str, text: str) -> bool:
 
 
 def _by_parameter(specifier: str, call: Call) -> bool | None:
-    """None if the specifier is not `parameter:pattern`. It sees the value raw and parsed."""
+    """None if the specifier is not `parameter:pattern`."""
     match = _PARAMETER.fullmatch(specifier)
     try:
         if not match or match[1] in _MAIN_FIELDS:
             return None
         if match[1] not in call.tool.parameters.get("properties", ()):
-            return None
-        parsed = call.tool.shape.dump(call.values).get(match[1])
+            # An MCP exchange has its caller's name but no schema. The caller has been judged.
+            return False if call.tool.relayed and not delegates_to("Task", call) else None
+        call.tool.validate(call.arguments)
     except ToolError:
         return None
-    if match[1] not in call.arguments:
-        return False
-    readings = [as_text(call.arguments[match[1]]), as_text(parsed).removesuffix(".0")]
-    return any(_glob(match[2].strip(), reading) for reading in readings)
+    return any(_glob(match[2].strip(), reading) for reading in _readings(call, match[1]))
+
+
+def _readings(call: Call, name: str) -> list[str]:
+    """An argument raw and parsed; or, if it was left out, its default."""
+    parsed = None
+    with suppress(ToolError):
+        parsed = call.tool.shape.dump(call.values).get(name)
+    if name in call.arguments:
+        raw = call.arguments[name]
+    else:  # An MCP server fills in its own defaults, so only its schema has them.
+        schema = call.tool.parameters.get("properties", {}).get(name) if parsed is None else None
+        raw = parsed = schema.get("default") if isinstance(schema, dict) else parsed
+        if raw in (None, ""):
+            return []
+    return [as_text(raw), as_text(parsed).removesuffix(".0")]
 
 
 def _command_matches(pattern: str, command: str) -> bool:
@@ -178,24 +205,27 @@ def _host_matches(pattern: str, host: str) -> bool:
     return bool(re.fullmatch(rf".+\.{labels}" if any_subdomain else labels, host))
 
 
+def _anchors(pattern: str, restricts: bool, source: str, root: str) -> list[tuple[str, str]]:
+    """Each reading of a pattern, as a folder and a pattern within it. The usual one is first."""
+    if pattern.startswith("//"):
+        return [("/", pattern[1:])]
+    if pattern.startswith("~/"):
+        return [(os.path.expanduser("~"), pattern[1:])]
+    if pattern.startswith("/"):  # A deny also covers the absolute path, and a worktree's copy.
+        return [(source, pattern), *([("/", pattern), (root, pattern)] if restricts else [])]
+    if pattern.startswith(("./", "../")):
+        return [(root, f"/{pattern}")]
+    if restricts:
+        return [("/" if "/" not in pattern else root, f"**/{pattern}")]
+    return [(root, re.sub("^[!#]", r"\\\g<0>", pattern))]
+
+
 @lru_cache(maxsize=1024)
 def _path_matcher(pattern: str, restricts: bool, source: str, root: str) -> Callable[[str], bool]:
     from pathspec import GitIgnoreSpec
 
-    if pattern.startswith("//"):
-        anchors = [("/", pattern[1:])]
-    elif pattern.startswith("~/"):
-        anchors = [(os.path.expanduser("~"), pattern[1:])]
-    elif pattern.startswith("/"):  # A deny also covers the absolute path, and a worktree's copy.
-        anchors = [(source, pattern), *([("/", pattern), (root, pattern)] if restricts else [])]
-    elif pattern.startswith(("./", "../")):
-        anchors = [(root, f"/{pattern}")]
-    elif restricts:
-        anchors = [("/" if "/" not in pattern else root, f"**/{pattern}")]
-    else:
-        anchors = [(root, re.sub("^[!#]", r"\\\g<0>", pattern))]
     specs = []
-    for base, glob in anchors:
+    for base, glob in _anchors(pattern, restricts, source, root):
         fixed = re.match(r"(/[^/*?\[\\]*(?=/))*", glob)  # The folders before any wildcard.
         assert fixed
         base, spec = os.path.normpath(base + fixed[0]).replace("//", "/"), glob[fixed.end() :]

@@ -23,10 +23,9 @@ from retinue.runtime.hooks import Hook
 from retinue.runtime.names import choices
 from retinue.runtime.tool import Tool
 from retinue.skills import Skill, Skills
-from retinue.skills.agents import agent_from, model_of, restrictions_of
+from retinue.skills.agents import agent_from, fork_of, max_turns_of, model_of, restrictions_of
 from retinue.skills.selection import Member, pool_of, select
 from retinue.skills.substitution import substitute, variables_of
-from retinue.skills.toolset import FORK_INSTRUCTIONS
 from retinue.workspace import Workspace
 from retinue.workspace.command_hooks import CommandHooks
 from retinue.workspace.memory import Memory
@@ -253,7 +252,7 @@ class _ProjectSkills(Skills):
 
     def __init__(self, team: Team, skills: Iterable[Skill], **options: Any) -> None:
         super().__init__(skills, **options)
-        self._team = team
+        self._team, self._project = team, team.folder
         self._command_hooks: dict[str, list[Hook]] = {}
 
     def hooks(self) -> Sequence[Hook]:
@@ -275,11 +274,10 @@ class _ProjectSkills(Skills):
         if name is None or name not in team.agent_files:
             if name:
                 log.warning(f"{definition.path}: there is no agent {name}, so a plain one is used.")
-            tools = team.tools_for(definition, skill)
-            return Agent(
-                skill.name, FORK_INSTRUCTIONS, model=model_of(definition), tools=tools, hooks=hooks
-            )
+            return fork_of(definition, team.tools_for(definition, skill), hooks)
         agent = copy(team.build(team.agent_files[name]))
         agent.model = model_of(definition) or agent.model
+        agent.effort = definition.text("effort") or agent.effort
+        agent.max_turns = max_turns_of(definition) or agent.max_turns
         agent.equip(select(definition, pool_of(agent.tools)).tools, [*agent.own_hooks, *hooks])
         return agent

@@ -6,13 +6,14 @@ from collections.abc import Awaitable
 from typing import Any
 
 from retinue import __version__
-from retinue.errors import RetinueError
+from retinue.errors import RetinueError, UnknownSession
 from retinue.events import CallStarted, Request
 from retinue.extras import needs
 from retinue.messages import Json, as_text
 from retinue.project import Project
 from retinue.result import Result
 from retinue.runtime.names import choices, legal_name
+from retinue.server.site import Site
 from retinue.session import Session
 from retinue.store import Store
 
@@ -37,7 +38,7 @@ PARAMETERS = {
 class McpService:
     def __init__(self, project: Project, store: Store, model: str | None = None) -> None:
         self._project, self._store, self._model = project, store, model
-        team = project.team
+        self._site, team = Site(project, store), project.team
         files = [*team.skill_files.values(), *team.agent_files.values()]
         described = {
             file.name: file.description or ""
@@ -70,8 +71,9 @@ class McpService:
             )
         request, _, waiting = (params.request_state or "").partition(" ")
         try:
-            if earlier := waiting or str(arguments.get("session") or ""):
-                await self._store.info(earlier, owner=OWNER)
+            earlier = waiting or str(arguments.get("session") or "")
+            if earlier and not self._site.has(await self._store.info(earlier, owner=OWNER)):
+                raise UnknownSession(f"There is no session {earlier} here.")
             session = self._project.session(
                 agent=self._tools[params.name][0],
                 model=self._model,

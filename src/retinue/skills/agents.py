@@ -1,19 +1,27 @@
 """A definition as an agent that has no tools yet."""
 
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from retinue.definitions import Definition
 from retinue.definitions.dialects import our_names, split_rule
 from retinue.errors import ConfigError
 from retinue.models import Model
+from retinue.permissions.delegates import SkillAgent
 from retinue.permissions.policy import MODES, NARROWING, Mode, Permissions
 from retinue.permissions.rules import Rule
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
 from retinue.runtime.fields import Fields
+from retinue.runtime.functions import ToolLike
 from retinue.runtime.hooks import Hook
 from retinue.skills.snippets import SNIPPET, render
 from retinue.skills.substitution import substitute, variables_of
+
+log = logging.getLogger("retinue")
+
+FORK_INSTRUCTIONS = "Carry out the task that you are given, then report the result."
 
 
 def model_of(definition: Definition) -> str | None:
@@ -21,6 +29,17 @@ def model_of(definition: Definition) -> str | None:
     if definition.model_ignored:
         return None
     return definition.model[0] if isinstance(definition.model, list) else definition.model
+
+
+def max_turns_of(definition: Definition) -> int | None:
+    turns = definition.text("maxTurns") or "".join(map(str, definition.fields.get("steps") or ()))
+    return int(turns) if turns.isdecimal() else None
+
+
+def warn_of_project_keys(definition: Definition, *keys: str) -> None:
+    """Of header keys that need a project's trust or its agents, where there is no project."""
+    for key in filter(definition.fields.get, keys):
+        log.warning(f"{definition.path}: `{key}` is ignored, as it works only in a project folder.")
 
 
 def typed_fields(definition: Definition, key: str) -> dict[str, Any] | None:
@@ -54,10 +73,9 @@ def agent_from(
         return await render(ctx, body, definition, None)
 
     runs = definition.kind == "skill" and SNIPPET.search(body)
-    turns = definition.text("maxTurns") or "".join(map(str, definition.fields.get("steps") or ()))
     after_turn: Any = (definition.text("after-turn") or "return").lower()
     try:
-        agent = Agent(
+        agent = (SkillAgent if definition.kind == "skill" else Agent)(
             definition.name,
             with_snippets if runs else substitute(body, definition, variables_of(definition)),
             description=definition.description or "",
@@ -68,7 +86,7 @@ def agent_from(
             after_turn=after_turn,
             transfer_back=definition.flag("transfer-back", True),
             effort=definition.text("effort"),
-            max_turns=int(turns) if turns.isdecimal() else None,
+            max_turns=max_turns_of(definition),
             hooks=restrictions_of(definition),
         )
     except ConfigError as error:
@@ -77,6 +95,19 @@ def agent_from(
         )
         raise ConfigError(f"{definition.path}:{definition.lines.get(key, 1)}: {error}") from None
     return agent
+
+
+def fork_of(definition: Definition, tools: Iterable[ToolLike], hooks: Sequence[Hook]) -> Agent[Any]:
+    """The plain sub-agent whose task is a forked skill's text."""
+    return Agent(
+        definition.name,
+        FORK_INSTRUCTIONS,
+        model=model_of(definition),
+        tools=tools,
+        effort=definition.text("effort"),
+        max_turns=max_turns_of(definition),
+        hooks=hooks,
+    )
 
 
 def mode_of(definition: Definition) -> Mode | None:
@@ -88,15 +119,21 @@ def mode_of(definition: Definition) -> Mode | None:
     return None
 
 
-def restrictions_of(definition: Definition) -> list[Hook]:
-    """What a header forbids, as rules, so that it reaches every descendant. It never widens."""
-    mode = mode_of(definition)
-    rules = Permissions(mode=mode if mode in NARROWING else None)
+def denials_of(definition: Definition, mode: Mode | None = None) -> Permissions:
+    """Its `disallowedTools`."""
+    rules = Permissions(mode=mode)
     for entry in definition.denied_tools:
         name = split_rule(entry)[0]
         rules.deny += [
             Rule(entry, ours, None, True, only_named=True) for ours in (name, *our_names(name))
         ]
+    return rules
+
+
+def restrictions_of(definition: Definition) -> list[Hook]:
+    """What a header forbids, as rules, so that it reaches every descendant. It never widens."""
+    mode = mode_of(definition)
+    rules = denials_of(definition, mode if mode in NARROWING else None)
     permission = definition.fields.get("permission")
     for name, rule in permission.items() if isinstance(permission, dict) else ():
         # OpenCode lets the last match win, so its catch-all cannot be a deny rule here.

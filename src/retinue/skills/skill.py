@@ -15,7 +15,7 @@ from retinue.runtime.agent import Agent
 from retinue.runtime.fields import Fields
 from retinue.runtime.functions import ToolLike
 from retinue.runtime.names import choices
-from retinue.skills.agents import agent_from
+from retinue.skills.agents import agent_from, warn_of_project_keys
 from retinue.skills.selection import pool_of, select
 
 MAX_RESOURCE = 2**22
@@ -113,6 +113,7 @@ class Skill:
                 f"The skill {self.name} allows {', '.join(missing)}, which the pool lacks. "
                 + choices(missing[0], pool, most=200)
             )
+        warn_of_project_keys(self.definition, "hooks")
         agent = agent_from(self.definition, self.instructions, model, inputs, output)
         agent.equip(selection.tools, agent.own_hooks)
         return agent
@@ -141,8 +142,18 @@ class Skill:
         return found
 
     def read_resource(self, relative_path: str) -> str:
-        if relative_path in self._resources:
+        if (path := self.resource_file(relative_path)) is None:
             return self._resources[relative_path]
+        with open(path, "rb") as file:
+            data = file.read(MAX_RESOURCE + 1)
+        if b"\0" in data[:8192] or len(data) > MAX_RESOURCE:
+            raise ToolError(f"{relative_path} is not text, or is over 4 MB.")
+        return data.decode("utf-8-sig", "replace")
+
+    def resource_file(self, relative_path: str) -> str | None:
+        """With its links resolved. None for a resource that was given as text."""
+        if relative_path in self._resources:
+            return None
         if self.folder is not None and "\0" not in relative_path:
             root = os.path.realpath(self.folder)
             path = os.path.realpath(os.path.join(root, relative_path.replace("\\", "/")))
@@ -150,11 +161,7 @@ class Skill:
                 raise ToolError(f"{relative_path} is outside the folder of the skill {self.name}.")
             hidden = any(part.startswith(".") for part in path[len(root) :].split(os.sep))
             if os.path.isfile(path) and not hidden:  # Such as .env and .git.
-                with open(path, "rb") as file:
-                    data = file.read(MAX_RESOURCE + 1)
-                if b"\0" in data[:8192] or len(data) > MAX_RESOURCE:
-                    raise ToolError(f"{relative_path} is not text, or is over 4 MB.")
-                return data.decode("utf-8-sig", "replace")
+                return path
         raise ToolError(
             f"The skill {self.name} has no resource {relative_path}. "
             + choices(relative_path, self.resources())

@@ -3,7 +3,8 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from functools import cached_property
 from html import escape
@@ -13,14 +14,18 @@ from retinue.definitions.discovery import Finder, locate, warn_of_unusable
 from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import wrapped
+from retinue.permissions import Permissions
+from retinue.permissions.governed import Governed, Rooted
+from retinue.permissions.rules import Access
+from retinue.permissions.secrets import SECRET_NAME
 from retinue.runtime.agent import Agent
 from retinue.runtime.calls import make_call
 from retinue.runtime.context import Context
 from retinue.runtime.functions import FunctionTool, ToolLike, as_tool
-from retinue.runtime.hooks import Hook, NextTurn
+from retinue.runtime.hooks import Hook, NextCall, NextTurn
 from retinue.runtime.names import choices
-from retinue.runtime.tool import Tool, Toolset
-from retinue.skills.agents import model_of, restrictions_of
+from retinue.runtime.tool import Call, Tool, Toolset
+from retinue.skills.agents import denials_of, fork_of, restrictions_of, warn_of_project_keys
 from retinue.skills.listing import Listing, listing_of
 from retinue.skills.search import Document, Index
 from retinue.skills.selection import pool_of, select
@@ -28,7 +33,6 @@ from retinue.skills.skill import MAX_LISTED, Skill
 from retinue.skills.snippets import pre_approve, render
 
 PAGE = 30_000
-FORK_INSTRUCTIONS = "Carry out the task that you are given, then report the result."
 _COMMAND = re.compile(r"\s*/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -44,6 +48,8 @@ class Skills(Toolset):
     """
 
     name = "Skill"
+    _project = ""
+    """The folder of the project that it belongs to, if any."""
 
     def __init__(
         self,
@@ -133,7 +139,7 @@ class Skills(Toolset):
     def tools(self) -> Sequence[Tool]:
         if not self._offered:
             return self._attached()
-        reader = FunctionTool(self.read_skill_resource, read_only=True)
+        reader = _Reader(self.read_skill_resource, self._file_access)
         activator = FunctionTool(self.activate_skill)
         activator.kind = "flow"  # A forked skill is a call below this one.
         tools: list[Tool] = [activator, reader]
@@ -144,7 +150,13 @@ class Skills(Toolset):
         return [*tools, *self._attached()]
 
     def hooks(self) -> Sequence[Hook]:
-        return [_SlashCommands(self)] if self._skills else []
+        hooks: list[Hook] = [_SlashCommands(self)] if self._skills else []
+        denials = {
+            f"skill:{skill.name}": denials_of(skill.definition)
+            for skill in self
+            if skill.definition.denied_tools
+        }
+        return [*hooks, _Disallowed(denials)] if denials else hooks
 
     async def activate_skill(self, ctx: Context, skill_name: str, arguments: str = "") -> Any:
         """Load a skill's instructions.
@@ -158,8 +170,7 @@ class Skills(Toolset):
         self, ctx: Context, skill_name: str, relative_path: str, offset: int = 0
     ) -> str:
         """Read one of the files that came with a skill."""
-        active = f"skill:{skill_name}" in ctx.thread.marks and skill_name in self._skills
-        skill = self._skills[skill_name] if active else self._for_model(skill_name)
+        skill = self._readable(ctx, skill_name)
         text, end = skill.read_resource(relative_path), max(offset, 0) + PAGE
         rest = f"\n[Cut. Read on with offset={end}.]" if len(text) > end else ""
         return text[end - PAGE : end] + rest
@@ -172,8 +183,11 @@ class Skills(Toolset):
     async def activate(self, ctx: Context, skill: Skill, arguments: str) -> Outcome:
         """A skill's text for the conversation; or, if it forks, the answer of its sub-agent."""
         forks = skill.definition.text("context") == "fork"
-        if not forks and not ctx.mark(f"skill:{skill.name}") and not arguments:
+        mark = f"skill:{skill.name}"
+        if not forks and not arguments and ctx.thread.marks.get(mark, ctx.path) != ctx.path:
             return Outcome(f"The skill {skill.name} is already active. Follow its instructions.")
+        if not self._project:
+            warn_of_project_keys(skill.definition, "hooks", *["agent"] * forks)
         if self._trusted and not forks:
             pre_approve(ctx, skill.definition)
         body = await self.render(ctx, skill, arguments)
@@ -183,6 +197,7 @@ class Skills(Toolset):
             more = "\n(and more)" if len(resources) > MAX_LISTED else ""
             listed = "\n".join(map(escape, resources[:MAX_LISTED]))
             body += f"\n\nIts files, for read_skill_resource:\n{listed}{more}"
+        ctx.mark(mark)  # Only now, since a snippet may have been denied.
         ctx.note(f"kept:{skill.name}", text := skill.wrap(body))  # For compaction to keep.
         return Outcome(text)
 
@@ -192,13 +207,7 @@ class Skills(Toolset):
     def fork(self, skill: Skill) -> Agent[Any]:
         """The sub-agent whose task is a forked skill's text."""
         selection = select(skill.definition, self._pool | pool_of(skill.tools))
-        return Agent(
-            skill.name,
-            FORK_INSTRUCTIONS,
-            model=model_of(skill.definition),
-            tools=selection.tools,
-            hooks=restrictions_of(skill.definition),
-        )
+        return fork_of(skill.definition, selection.tools, restrictions_of(skill.definition))
 
     @cached_property
     def _offered(self) -> dict[str, Skill]:
@@ -222,6 +231,24 @@ class Skills(Toolset):
             return skill
         raise ToolError(f"You have no skill named {name}. {choices(name, self._offered)}")
 
+    def _readable(self, ctx: Context, name: str) -> Skill:
+        active = f"skill:{name}" in ctx.thread.marks and name in self._skills
+        return self._skills[name] if active else self._for_model(name)
+
+    def _file_access(self, ctx: Context, name: str, relative_path: str) -> Access | None:
+        skill = self._readable(ctx, name)
+        if not (real := skill.resource_file(relative_path)) or not skill.folder:
+            return None
+        within = os.path.normpath(relative_path.replace("\\", "/"))
+        spelt = os.path.abspath(os.path.join(skill.folder, within))
+        parts = f"{within}/{os.path.relpath(real, os.path.realpath(skill.folder))}".split("/")
+        aliases = (spelt,) if spelt != real else ()
+        root = next((hook.root for hook in ctx.hooks.of(Rooted)), self._project or os.getcwd())
+        if any(map(SECRET_NAME.fullmatch, parts)):
+            why = f"{real} may hold secrets."
+            return Access("read", real, aliases, root, needs="specific", why=why)
+        return Access("read", real, aliases, root, free=True)
+
     def _attached(self) -> list[Tool]:
         locked: dict[object, Tool] = {}
         for skill in self:
@@ -237,6 +264,35 @@ class Skills(Toolset):
             other.__dict__.pop(cached, None)
         other._skills = {skill.name: skill for skill in skills}
         return other
+
+
+class _Reader(FunctionTool[..., str], Governed):
+    """A skill's file is judged as Read would judge it."""
+
+    def __init__(
+        self, read: Callable[..., str], access: Callable[[Context, str, str], Access | None]
+    ) -> None:
+        super().__init__(read, read_only=True)
+        self._access = access
+
+    def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
+        accesses = list(super().accesses(ctx, values))
+        with suppress(ToolError):  # The call says what is wrong, if the skill's own rules let it.
+            if file := self._access(ctx, values["skill_name"], values["relative_path"]):
+                accesses.append(file)
+        return accesses
+
+
+class _Disallowed(Hook):
+    """Puts each call, and all below it, under the `disallowedTools` of the active skills."""
+
+    def __init__(self, by_mark: Mapping[str, Permissions]) -> None:
+        self._by_mark = by_mark
+
+    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+        marks = (ctx.record.parent or ctx.record).nearest_thread().marks
+        ctx.hooks = ctx.hooks.plus([rules for key, rules in self._by_mark.items() if key in marks])
+        return await proceed(ctx, call)
 
 
 class _SlashCommands(Hook):

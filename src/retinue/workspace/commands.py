@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from retinue.runtime.run import at_cancel
 from retinue.workspace import confining, sandbox
 from retinue.workspace.base import WorkspaceTool, optional
 from retinue.workspace.environment import clean_environment
-from retinue.workspace.places import Places
 from retinue.workspace.processes import Process
 from retinue.workspace.tripwire import Tripwire
 
@@ -86,9 +85,14 @@ class Bash(WorkspaceTool):
         words = [shutil.which("bash") or "/bin/bash", "--noprofile", "--norc", "-c", command]
         if not settings.enabled or self._obstacle():
             return Process(words, places.root, environment), Tripwire([])
-        withheld = _withheld(ctx, places)
-        plan = await in_thread(lambda: sandbox.plan_for(places, withheld))
-        tripwire = Tripwire(plan.read_only)
+        policy = Policy.at(ctx)
+        rules = [
+            rule
+            for rule in (*policy.deny, *policy.ask)
+            if rule.specifier and rule.name in ("Read", "Edit", "Write")
+        ]
+        plan = await in_thread(lambda: sandbox.plan_for(places, rules))
+        tripwire = Tripwire(plan.read_only, places.agent_files)
         prefix, descriptors = confining.wrap(plan, settings.network, places.root)
         environment |= {"TMPDIR": "/tmp", "XDG_CACHE_HOME": "/tmp/cache"}
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Bytecode beside a tool module is protected.
@@ -100,25 +104,6 @@ class Bash(WorkspaceTool):
             watch=tripwire.check,
         )
         return process, tripwire
-
-
-def _withheld(ctx: Context, places: Places) -> Callable[[str], str] | None:
-    """Deny and ask rules on paths bind commands too."""
-    policy = Policy.at(ctx)
-    rules = [rule for rule in (*policy.deny, *policy.ask) if rule.specifier]
-    if not (rules := [rule for rule in rules if rule.name in ("Read", "Edit", "Write")]):
-        return None
-
-    def withheld(path: str) -> str:
-        for access in (
-            Access("read", path, root=places.root),
-            Access("edit", path, root=places.root),
-        ):
-            if any(rule.matches(None, "Bash", access) for rule in rules):
-                return access.kind
-        return ""
-
-    return withheld
 
 
 def _tripwire_note(tripwire: Tripwire) -> str:

@@ -12,14 +12,8 @@ import platformdirs
 from retinue.definitions.discovery import is_inside
 from retinue.errors import ToolError
 from retinue.permissions.rules import Access
+from retinue.permissions.secrets import SECRET_ENDINGS, SECRET_NAME
 
-SECRET_NAME = re.compile(
-    r"\.env(?!.*\.(example|sample|template|dist)$)([._-].*)?|.*\.(env|pem|key|p12|pfx|jks|keystore"
-    r"|tfstate|kdbx)|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|\.(envrc|netrc|npmrc|pypirc|pgpass"
-    r"|git-credentials|ssh|aws|gnupg|kube|azure|dockercfg|\w+_history)|\.?credentials\.(json|toml)"
-    r"|secrets?\.(json|ya?ml|toml)",
-    re.IGNORECASE | re.DOTALL,
-)
 PROTECTED_NAMES = (
     "retinue.toml", ".mcp.json", "opencode.json", "AGENTS.md", "CLAUDE.md", ".claude", ".agents",
     ".claude-plugin", ".gemini", ".codex", ".opencode", ".github", ".vscode", ".idea", ".husky",
@@ -29,6 +23,7 @@ PROTECTED_NAMES = (
 """At any depth: what other programs run or obey, and what configures agents."""
 GIT_CONTROLS = ("hooks", "config", "config.worktree", "commondir", "gitdir", "modules", "worktrees")
 _PROTECTED = {name.lower() for name in (*PROTECTED_NAMES, ".git", "SKILL.md")}
+_AGENT_FILES = (".md", ".toml")
 _MEMORY = re.compile(r"/\.claude/agent-memory(-local)?/[^/]+/[^/.][^/]*$")
 
 
@@ -51,6 +46,15 @@ class Places:
         ours = [sys.prefix, platformdirs.user_config_dir("retinue")]
         paths = [*own, *map(os.path.realpath, (*own, *ours)), *self.protected]
         return tuple(path for path in dict.fromkeys(paths) if not is_inside(self.root, path))
+
+    def agent_files(self) -> set[str]:
+        """Where `agents` is a Python package, only these are guarded, with links to folders."""
+        found: set[str] = set()
+        if (folder := f"{self.root}/agents") not in self.guarded:
+            for at, folders, names in os.walk(folder):
+                found.update(f"{at}/{n}" for n in names if n.lower().endswith(_AGENT_FILES))
+                found.update(filter(os.path.islink, (f"{at}/{name}" for name in folders)))
+        return found
 
     def spelt(self, path: str) -> str:
         if "\0" in path or not path:
@@ -82,7 +86,7 @@ class Places:
         return path == self.store or path.startswith(f"{self.store}-")
 
     def is_secret(self, path: str) -> bool:
-        if path.startswith("/proc/") or path.endswith("/.docker/config.json"):
+        if path.startswith("/proc/") or path.endswith(SECRET_ENDINGS):
             return True
         return any(map(SECRET_NAME.fullmatch, self._parts(path)))
 
@@ -92,7 +96,7 @@ class Places:
         lower = path.lower()  # On macOS, case does not tell files apart.
         in_agents = lower.startswith(f"{self.root}/agents/".lower())
         return (
-            (in_agents and lower.endswith((".md", ".toml")))
+            (in_agents and lower.endswith(_AGENT_FILES))
             or any(part.lower() in _PROTECTED for part in self._parts(path))
             or any(is_inside(lower, guarded.lower()) for guarded in self.guarded)
         )  # fmt: skip

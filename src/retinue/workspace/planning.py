@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from retinue.errors import ToolError
 from retinue.events import Outcome
+from retinue.permissions.policy import Policy
 from retinue.runtime.context import Context
 from retinue.workspace.base import WorkspaceTool
 
@@ -55,6 +56,9 @@ class AskUserQuestion(WorkspaceTool):
         questions: list[Question] = values["questions"]
         if not 1 <= len(questions) <= 4:
             raise ToolError("Ask one to four questions.")
+        # A question that was put stays open, as an approval does.
+        if "dontAsk" in Policy.at(ctx).modes and not ctx.run.history.asked.get(ctx.path):
+            return Outcome(status="denied", note="Not run. Nobody can be asked, so decide alone.")
         lines = []
         for asked in questions:
             lines.append(asked.question + " (one or more)" * asked.multiSelect)

@@ -3,10 +3,11 @@
 import io
 import os
 import stat
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import file_digest
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Self
 
 from retinue.errors import ToolError
 from retinue.events import Outcome
@@ -27,6 +28,28 @@ _SIGNATURES = {
 }
 
 
+Gaps = Sequence[tuple[int, int]]
+"""Runs of line numbers, in order: each from its first up to, and without, its second."""
+ALL_LINES: Gaps = ((1, sys.maxsize),)
+
+
+class Seen(NamedTuple):
+    """The version of a file that an agent last saw, and the lines of it that it has not."""
+
+    version: str
+    gaps: Gaps = ()
+
+    @classmethod
+    def of(cls, ctx: Context, path: str) -> Self | None:
+        if not (mark := ctx.thread.marks.get(f"file:{path}")):
+            return None
+        version, *gaps = mark.split(",")
+        return cls(version, [(int(a), int(b)) for a, b in (gap.split("-") for gap in gaps)])
+
+    def note(self, ctx: Context, path: str) -> None:
+        ctx.note(f"file:{path}", ",".join([self.version, *(f"{a}-{b}" for a, b in self.gaps)]))
+
+
 class Read(WorkspaceTool):
     description = "Read a text file with line numbers, in pages; or an image or a PDF."
     kind, read_only = "read", True
@@ -42,8 +65,10 @@ class Read(WorkspaceTool):
     async def run(self, ctx: Context, values: Any) -> Outcome:
         path = self.workspace.places(ctx).resolve(values["file_path"])
         first, count = max(values["offset"] or 1, 1), max(values["limit"] or LINES, 1)
-        outcome, version = await in_thread(lambda: _read(path, first, count))
-        ctx.note(f"file:{path}", version)
+        outcome, (version, gaps) = await in_thread(lambda: _read(path, first, count))
+        if (earlier := Seen.of(ctx, path)) and earlier.version == version:
+            gaps = [(max(a, c), min(b, d)) for a, b in earlier.gaps for c, d in gaps]
+        Seen(version, [(a, b) for a, b in gaps if a < b]).note(ctx, path)
         return outcome
 
 
@@ -75,7 +100,7 @@ def encoding_of(start: bytes) -> str:
     return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(start[:2], "utf-8")
 
 
-def _read(path: str, first: int, count: int) -> tuple[Outcome, str]:
+def _read(path: str, first: int, count: int) -> tuple[Outcome, Seen]:
     with open_regular(path) as file:
         size, start = os.fstat(file.fileno()).st_size, file.read(8192)
         file.seek(0)
@@ -85,15 +110,16 @@ def _read(path: str, first: int, count: int) -> tuple[Outcome, str]:
         if mime := "image/webp" if start[:4] + start[8:12] == b"RIFFWEBP" else mime:
             if size > MAX_MEDIA:
                 raise ToolError(f"{path} is over 5 MB, which is too large to show.")
-            return Outcome(f"{path} is attached.", media=(Media(mime, file.read()),)), version
+            return Outcome(f"{path} is attached.", media=(Media(mime, file.read()),)), Seen(version)
         encoding = encoding_of(start)
         if encoding == "utf-8" and b"\0" in start:
             raise ToolError(f"{path} is a binary file of {size} bytes.")
         with io.TextIOWrapper(file, encoding, "replace", newline="\n") as text:
-            return Outcome(_page(text, first, count)), version
+            page, gaps = _page(text, first, count)
+        return Outcome(page), Seen(version, gaps)
 
 
-def _page(text: IO[str], first: int, count: int) -> str:
+def _page(text: IO[str], first: int, count: int) -> tuple[str, Gaps]:
     """Memory stays small however long the file or its lines are. One line alone may be long."""
     number, rest = 1, ""
     while number < first and (block := text.read(2**20)):
@@ -102,7 +128,7 @@ def _page(text: IO[str], first: int, count: int) -> str:
             rest = block.split("\n", first - number)[-1]
         number += min(ends, first - number)
     ahead, lines, size = io.StringIO(rest, newline="\n"), list[str](), 0
-    longest = 2**22 if count == 1 else LINE_LENGTH
+    longest, gaps = 2**22 if count == 1 else LINE_LENGTH, [(1, first)]
 
     def readline(most: int) -> str:
         line = ahead.readline(most)
@@ -110,12 +136,16 @@ def _page(text: IO[str], first: int, count: int) -> str:
 
     while line := readline(longest + 2):
         if len(lines) >= count or size > PAGE:
-            return "\n".join([*lines, f"[More follows. Read on with offset={number}.]"])
+            lines.append(f"[More follows. Read on with offset={number}.]")
+            gaps.append((number, sys.maxsize))
+            break
         shown = line.rstrip("\r\n").removeprefix("\ufeff")
         if len(shown) > longest:
             shown = f"{shown[:longest]} [Cut. For more, read this line alone, with limit=1.]"
+            gaps.append((number, number + 1))
         while line and not line.endswith("\n"):
             line = readline(2**20)
         lines.append(f"{number}\t{shown}")
         number, size = number + 1, size + len(lines[-1]) + 1
-    return "\n".join(lines) or ("The file is empty." if first == 1 else f"It has no line {first}.")
+    nothing = "The file is empty." if first == 1 else f"It has no line {first}."
+    return "\n".join(lines) or nothing, gaps

@@ -3,19 +3,22 @@
 import os
 import pwd
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
 from retinue.definitions.discovery import is_inside, up_to_git_root
-from retinue.workspace.places import GIT_CONTROLS, PROTECTED_NAMES, SECRET_NAME, Places
+from retinue.permissions.rules import Access, Rule
+from retinue.permissions.secrets import SECRET_ENDINGS, SECRET_NAME
+from retinue.workspace.places import GIT_CONTROLS, PROTECTED_NAMES, Places
 
 EMPTIED = ("/tmp", "/var/tmp", "/run", "/home", "/root")
 _TOOLCHAINS = (
     ".gitconfig", ".config/git/config", ".config/git/ignore", ".local/lib", ".rustup",
     ".local/share/uv/python", ".local/share/uv/tools", ".local/share/pipx", ".local/share/mise",
 )  # fmt: skip
+_BESIDE_BIN = ("lib", "lib64", "libexec", "include", "share", "pkg", "pyvenv.cfg", "conda-meta")
 _NOT_SEARCHED = {"node_modules", "site-packages", "__pycache__"}
 
 
@@ -39,12 +42,23 @@ class Plan:
     hidden: list[str] = field(default_factory=list)
 
 
-def plan_for(places: Places, restricted: Callable[[str], str] | None) -> Plan:
-    """`restricted` says which access, `read` or `edit`, the rules withhold from a path."""
-    plan = Plan([places.root, *places.writable], [*places.readable, *_toolchains()])
+def plan_for(places: Places, rules: Sequence[Rule]) -> Plan:
+    """`rules` are the deny and ask rules on paths, which bind commands too."""
+
+    def restricted(path: str) -> str:
+        """Which access, `read` or `edit`, they withhold."""
+        for kind in ("read", "edit"):
+            access = Access(kind, path, root=places.root)
+            if any(rule.matches(None, "Bash", access) for rule in rules):
+                return kind
+        return ""
+
+    toolchains = set(_toolchains())
+    plan = Plan([places.root, *places.writable], [*places.readable, *sorted(toolchains)])
     plan.hidden += [places.store + ending for ending in ("", "-wal", "-shm", "-leases")]
     plan.hidden += [os.path.expanduser(f"~/.cargo/credentials{end}") for end in ("", ".toml")]
     plan.read_only += [*places.guarded, *(f"{places.root}/{name}" for name in PROTECTED_NAMES)]
+    plan.read_only += places.agent_files()
     if not os.path.lexists(f"{places.root}/.git"):  # A new one could bring hooks.
         plan.read_only.append(f"{places.root}/.git")
     repository = {up_to_git_root(places.root)[-1]} - home_folders()
@@ -52,9 +66,26 @@ def plan_for(places: Places, restricted: Callable[[str], str] | None) -> Plan:
     folders = {*plan.writable, *places.readable, *repository}
     for folder in folders:
         if "/.git" in folder or not any(is_inside(folder, f) for f in folders - {folder}):
-            _survey(folder, plan, restricted)
+            _survey(folder, plan, restricted if rules else None)
+    emptied = {*EMPTIED, *home_folders()}
+    for folder in toolchains:
+        if _within(folder, emptied) and not _within(folder, folders):
+            with suppress(OSError), os.scandir(folder) as entries:
+                plan.hidden += [entry.path for entry in entries if _is_secret(entry)]
+    named = {path for rule in rules if rule.name == "Read" for path in rule.paths(places.root)}
+    outside = [path for path in named if not _within(path, [*folders, "/proc", "/dev"])]
+    plan.hidden += outside
+    plan.readable = [path for path in plan.readable if not _within(path, outside)]
     plan.read_only = [p for p in plan.read_only if any(is_inside(p, w) for w in plan.writable)]
     return plan
+
+
+def _within(path: str, folders: Iterable[str]) -> bool:
+    return any(is_inside(path, folder) for folder in folders)
+
+
+def _is_secret(entry: os.DirEntry[str]) -> bool:
+    return bool(SECRET_NAME.fullmatch(entry.name)) or entry.path.endswith(SECRET_ENDINGS)
 
 
 def _survey(folder: str, plan: Plan, restricted: Callable[[str], str] | None) -> None:
@@ -65,7 +96,7 @@ def _survey(folder: str, plan: Plan, restricted: Callable[[str], str] | None) ->
         for entry in entries:
             name, is_folder = entry.name, entry.is_dir(follow_symlinks=False)
             withheld = restricted(entry.path) if restricted else ""
-            if withheld == "read" or SECRET_NAME.fullmatch(name):
+            if withheld == "read" or _is_secret(entry):
                 _hide(entry.path, plan)
                 continue
             if (
@@ -102,5 +133,11 @@ def _toolchains() -> Iterator[str]:
     yield from {sys.prefix, sys.base_prefix} - too_wide
     for entry in filter(os.path.isabs, os.environ.get("PATH", "").split(os.pathsep)):
         parent, name = os.path.split(entry := os.path.normpath(entry))
-        if entry not in too_wide:
-            yield parent if name in ("bin", "shims") and parent not in too_wide else entry
+        if entry in too_wide:
+            continue
+        if name not in ("bin", "shims") or parent in too_wide:
+            yield entry
+        elif name == "shims" or any(parent.startswith(f"{home}/.") for home in homes):
+            yield parent  # An installer's own, as ~/.cargo is.
+        else:  # It may be a project, with much else in it.
+            yield from filter(os.path.exists, (f"{parent}/{one}" for one in (name, *_BESIDE_BIN)))

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from weakref import WeakSet
 
@@ -18,7 +18,10 @@ def _link(path: str) -> str | None:
 
 
 class Tripwire:
-    def __init__(self, paths: Iterable[str]) -> None:
+    """Watches `paths`, and whatever `find` comes to give that it did not at first."""
+
+    def __init__(self, paths: Iterable[str], find: Callable[[], set[str]] = set) -> None:
+        self._find, self._known = find, find()
         self._watched = {path: link for path in paths if (link := _link(path)) != ""}
         self.tripped: list[str] = []
         with _lock:
@@ -26,6 +29,7 @@ class Tripwire:
 
     def check(self) -> None:
         with _lock:
+            self._watched |= dict.fromkeys(self._find() - self._known)
             for path, link in self._watched.items():
                 if _link(path) != link:
                     self.tripped.append(path)
@@ -40,4 +44,5 @@ def expect_change(path: str) -> None:
     """The operator has approved this write, so no running command is to blame for it."""
     with _lock:
         for wire in _armed:
+            wire._known.add(path)
             wire._watched = {p: link for p, link in wire._watched.items() if not is_inside(path, p)}

@@ -21,6 +21,8 @@ from retinue.workspace.base import WorkspaceTool, optional
 
 MAX_PAGE, SECONDS, REDIRECTS = 5 * 2**20, 30, 5
 BRAVE = "https://api.search.brave.com/res/v1/web/search"
+_REDIRECTORS = ("vertexaisearch.cloud.google.com",)
+"""Gemini cites through this host, which hides whose page it is."""
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
@@ -156,10 +158,13 @@ class WebSearch(WorkspaceTool):
                 str(hit[key]) for key in ("title", "url", "description", "content") if key in hit
             )
             for hit in await _by_service(values["query"])
-            if (not allowed or _is_under(hit["url"], allowed))
-            and not _is_under(hit["url"], blocked)
+            if _is_wanted(hit["url"], allowed, blocked)
         ]
         return Outcome(re.sub("</?strong>", "", "\n\n".join(hits[:10])) or "Nothing was found.")
+
+
+def _is_wanted(url: str, allowed: Sequence[str], blocked: Sequence[str]) -> bool:
+    return (not allowed or _is_under(url, allowed)) and not _is_under(url, blocked)
 
 
 def _is_under(url: str, domains: Sequence[str]) -> bool:
@@ -198,4 +203,9 @@ async def _by_provider(ctx: Context, query: str, allowed: list[str], blocked: li
     limits += [f"Do not use {', '.join(blocked)}."] * bool(blocked)
     system = " ".join(["Search the web for this, and report what the sources say.", *limits])
     reply = await ask_aside(ctx, ModelRequest(system, (UserMessage(query),), web_search=True))
-    return Outcome("\n".join([reply.text, *["\nSources:"] * bool(reply.sources), *reply.sources]))
+    text, sources = reply.text, list(reply.sources)
+    if limits:  # The model may not have kept to them, and its report cannot be taken apart.
+        sources = [url for url in sources if _is_wanted(url, allowed, [*blocked, *_REDIRECTORS])]
+        if not sources or len(sources) < len(reply.sources):
+            text = "The report is left out: its sources are not all known to fit those domains."
+    return Outcome("\n".join([text, *["\nSources:"] * bool(sources), *sources]))

@@ -13,7 +13,9 @@ from retinue.errors import ConfigError, ToolError
 from retinue.messages import Reply, well_formed, wrapped
 from retinue.models import ModelRequest
 from retinue.permissions import Mode, Permissions
+from retinue.permissions.governed import Rooted
 from retinue.permissions.policy import Rules
+from retinue.permissions.secrets import SECRET_NAME
 from retinue.runtime.context import Context
 from retinue.runtime.functions import in_thread
 from retinue.runtime.hooks import Hook, NextRequest
@@ -21,7 +23,7 @@ from retinue.runtime.tool import Tool, Toolset
 from retinue.workspace.base import WorkspaceTool
 from retinue.workspace.commands import Bash, BashOutput, KillShell
 from retinue.workspace.git import git, refuse_filters
-from retinue.workspace.places import SECRET_NAME, Places
+from retinue.workspace.places import Places
 from retinue.workspace.planning import AskUserQuestion, TodoWrite
 from retinue.workspace.reading import Read
 from retinue.workspace.sandbox import Sandbox
@@ -132,12 +134,12 @@ class ProjectInstructions(Toolset):
         return "\n\n".join(texts)
 
 
-class _Companion(Toolset, Hook):
+class _Companion(Toolset, Rooted):
     """What comes with any of the tools: the rules, and word of where the agent is."""
 
     def __init__(self, workspace: Workspace, permissions: Permissions) -> None:
         self._workspace, self._permissions = workspace, permissions
-        self._warned = False
+        self.root, self._warned = workspace.root, False
 
     def tools(self) -> Sequence[Tool]:
         return ()

@@ -16,7 +16,14 @@ from retinue.permissions.policy import Policy
 from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
 from retinue.workspace.base import WorkspaceTool, optional
-from retinue.workspace.reading import MAX_EDITABLE, encoding_of, open_regular, version_of
+from retinue.workspace.reading import (
+    ALL_LINES,
+    MAX_EDITABLE,
+    Seen,
+    encoding_of,
+    open_regular,
+    version_of,
+)
 from retinue.workspace.tripwire import expect_change
 
 
@@ -24,7 +31,7 @@ class _Change(WorkspaceTool):
     stakes = "high"
 
     @abstractmethod
-    def changed(self, old: str | None, values: Any, was_read: bool) -> str:
+    def changed(self, old: str | None, values: Any, seen: Seen | None) -> str:
         """The file's new text. `old` is None if there is no such file."""
 
     def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
@@ -61,13 +68,14 @@ class _Change(WorkspaceTool):
                 os.close(folder)
         except OSError as error:
             raise ToolError(f"{path} was not changed: {error.strerror}.") from None
-        if old is None or f"file:{path}" in ctx.thread.marks:
-            ctx.note(f"file:{path}", version_of(io.BytesIO(data)))
+        if (seen := Seen.of(ctx, path)) or not old:
+            moved = ALL_LINES if old and seen and seen.gaps else ()  # An edit renumbers the lines.
+            Seen(version_of(io.BytesIO(data)), moved).note(ctx, path)
         return Outcome(f"{'Created' if old is None else 'Updated'} {path}.")
 
     def _plan(self, ctx: Context, path: str, values: Any) -> tuple[str | None, str, bytes]:
         if not os.path.exists(path):
-            new = self.changed(None, values, False)
+            new = self.changed(None, values, None)
             return None, new, new.encode()
         with open_regular(path) as file:
             data = file.read(MAX_EDITABLE + 1)
@@ -75,12 +83,12 @@ class _Change(WorkspaceTool):
                 raise ToolError(f"{path} is read-only.")
         if len(data) > MAX_EDITABLE:
             raise ToolError(f"{path} is over 20 MB, which is too large to change.")
-        seen = ctx.thread.marks.get(f"file:{path}")
-        if seen and seen != version_of(io.BytesIO(data)):
+        seen = Seen.of(ctx, path)
+        if seen and seen.version != version_of(io.BytesIO(data)):
             raise ToolError(f"{path} has changed since you read it. Read it again first.")
         encoding = encoding_of(data)
         old = data.decode(encoding, "surrogateescape")  # Bytes of another encoding pass through.
-        new = self.changed(old, values, bool(seen))
+        new = self.changed(old, values, seen)
         if not new.isascii() and _UNDECODED.search(old):
             kept = set(old)
             if any(character > "\x7f" and character not in kept for character in new):
@@ -95,12 +103,17 @@ class Write(_Change):
     description = "Create a file, or replace one that you have read."
     fields = {"file_path": str, "content": str}
 
-    def changed(self, old: str | None, values: Any, was_read: bool) -> str:
+    def changed(self, old: str | None, values: Any, seen: Seen | None) -> str:
         content: str = values["content"]
         if not old:
             return content
-        if not was_read:
+        if not seen:
             raise ToolError("That file exists. Read it before you replace it.")
+        if seen.gaps:
+            raise ToolError(
+                "You have seen only part of that file. Use Edit, or first read the rest, from "
+                f"line {seen.gaps[0][0]}."
+            )
         return "\ufeff" * old.startswith("\ufeff") + _with_ends_of(old, content).lstrip("\ufeff")
 
 
@@ -108,7 +121,7 @@ class Edit(_Change):
     description = "Replace exact text in a file. It must occur once, unless replace_all is set."
     fields = {"file_path": str, "old_string": str, "new_string": str, "replace_all": optional(bool)}
 
-    def changed(self, old: str | None, values: Any, was_read: bool) -> str:
+    def changed(self, old: str | None, values: Any, seen: Seen | None) -> str:
         target, replacement = values["old_string"], values["new_string"]
         if not target and not old:
             return str(replacement)
