@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from chart import chart
 from spec import CHUNK
 
 HERE = Path(__file__).resolve().parent
@@ -221,7 +222,7 @@ def report(records: list[Sample]) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def ratios(records: list[Sample]) -> str:
+def ratios(records: list[Sample], svg: Path | None) -> str:
     """retinue beside the best peer on each figure. The floors are not peers."""
     rows = [["workload", "figure", "retinue", "best peer", "its figure", "ratio", "goal"]]
     for (workload, column), goal in GOALS.items():
@@ -236,6 +237,8 @@ def ratios(records: list[Sample]) -> str:
             best, name = min(peers)
             figures = [number(ours), name, number(best), f"{best / ours:.1f}x", goal]
             rows.append([workload, column, *figures])
+    if svg and rows[1:]:
+        svg.write_text(chart([(f"{row[0]}: {row[1]}", float(row[5][:-1])) for row in rows[1:]]))
     return f"### Ratios\n\n{markdown(rows)}" if rows[1:] else ""
 
 
@@ -246,6 +249,7 @@ def main() -> int:
     parser.add_argument("-n", "--rounds", type=int, default=3)
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one sample")
     parser.add_argument("--log", type=Path, help="append samples here and report on all in it")
+    parser.add_argument("--chart", type=Path, help="draw the ratios into this SVG file")
     args = parser.parse_args()
     pythons = {
         name: venv(name, requirements)
@@ -273,7 +277,7 @@ def main() -> int:
                     records.append(record)
                     print(json.dumps(record), file=log, flush=True)
                     print(name, workload, record.get("error", "ok"), file=sys.stderr)
-    print(report(records), ratios(records), sep="\n\n")
+    print(report(records), ratios(records, args.chart), sep="\n\n")
     return any("error" in record for record in records)
 
 

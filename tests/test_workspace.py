@@ -232,6 +232,18 @@ def test_background_shells_end_with_the_process(tmp_path, server):
     wait_until(lambda: not running(marker), 5)
 
 
+async def test_the_oldest_shells_that_ended_unread_are_let_go(tmp_path, monkeypatch):
+    monkeypatch.setattr("retinue.workspace.commands.KEPT_SHELLS", 1)
+    steps = [
+        step
+        for n in "123"
+        for step in (bash(f"echo {n}", run_in_background=True), bash(f"sleep 0.3; : {n}"))
+    ]
+    steps += [call("BashOutput", bash_id=shell) for shell in ("b1", "b3")]
+    *_, first, last = await use(tmp_path, *steps, sandbox=False)
+    assert "no shell b1" in first and last.endswith("3")
+
+
 async def test_output_status_and_background_shells(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hush")
     steps = [

@@ -57,7 +57,9 @@ def _code(error: Exception) -> int:
 class _Connection:
     def __init__(self, path: str, timeout: float, synchronous: str) -> None:
         self.lock = threading.Lock()
-        self.db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        self.db = sqlite3.connect(
+            path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
         self.db.execute(f"PRAGMA synchronous = {synchronous}")
         self.db.execute(f"PRAGMA busy_timeout = {timeout * 1000}")
 

@@ -9,6 +9,7 @@ from retinue.messages import Json, Reply, ToolCall, ToolMessage, UserMessage, js
 from retinue.models.base import ModelRequest, ToolSpec
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+INTENTS = ("It is asking for information", "It is asking for an action")
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
@@ -29,8 +30,9 @@ def as_json(value: Any) -> str:
 
 def for_intent(said: str) -> Prompt:
     question = "Is this message asking for information, or asking for an action to be carried out?"
-    grammar = 'start: "It is asking for information" | "It is asking for an action"'
-    return Prompt([("user", f'Message: "{said}"\n\n{question}')], grammar)
+    grammar = "start: " + " | ".join(map(json.dumps, INTENTS))
+    # The engine can run on past the end of this grammar, with tokens that spell nothing.
+    return Prompt([("user", f'Message: "{said}"\n\n{question}')], grammar, INTENTS)
 
 
 def for_call(

@@ -22,6 +22,8 @@ from retinue.workspace.tripwire import Tripwire
 
 DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 120_000, 600_000
 MAX_SHELLS = 20
+KEPT_SHELLS = 100
+"""Of those that have ended unread, over all sessions. Older ones lose their output."""
 
 _shells: dict[tuple[str, str], tuple[Process, Tripwire]] = {}
 """By session and the path of the call that started each. They end with this process."""
@@ -61,6 +63,9 @@ class Bash(WorkspaceTool):
             shell_id = f"b{sum(key.startswith('shell:') for key in ctx.thread.marks) + 1}"
             ctx.mark(f"shell:{shell_id}")
             _shells[ctx.session, ctx.path] = process, tripwire
+            ended = [key for key, (shell, _) in _shells.items() if shell.status.done()]
+            for key in ended[:-KEPT_SHELLS]:
+                del _shells[key]
             forget = at_cancel(ctx.session, ctx.path, process.kill)
             process.status.add_done_callback(lambda _: forget())
             return Outcome(f"Started. bash_id: {shell_id}")
