@@ -234,6 +234,8 @@ def test_search_reads_unspaced_scripts():
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("semantic", "least"), [(False, 0.55), (True, 0.75)])
 def test_f14_recall_on_labelled_queries(shared, corpus, semantic, least):
+    if semantic and sys.version_info >= (3, 15):
+        pytest.skip("onnxruntime has no wheels for this Python")
     skills = Skills.load(corpus[0], semantic=semantic)
     queries = map(json.loads, (shared / "corpus/queries.jsonl").read_text().splitlines())
     hits = [

@@ -53,7 +53,9 @@ def plan_for(places: Places, rules: Sequence[Rule]) -> Plan:
                 return kind
         return ""
 
-    toolchains = set(_toolchains())
+    found = set(_toolchains())
+    # A link such as a virtual environment's lib64 comes with its folder, and cannot be mounted on.
+    toolchains = {p for p in found if not (os.path.islink(p) and _within(p, found - {p}))}
     plan = Plan([places.root, *places.writable], [*places.readable, *sorted(toolchains)])
     plan.hidden += [places.store + ending for ending in ("", "-wal", "-shm", "-leases")]
     plan.hidden += [os.path.expanduser(f"~/.cargo/credentials{end}") for end in ("", ".toml")]
