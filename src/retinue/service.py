@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _EMPTY_BODY = (
     "RESUME", "NOP", "POP_TOP", "RETURN_", "LOAD_CONST", "GEN_START", "RAISE_VARARGS", "RERAISE",
-    "CALL_INTRINSIC_1",
+    "CALL_INTRINSIC_1", "LOAD_COMMON_CONSTANT",
 )  # fmt: skip
 
 
@@ -152,7 +152,7 @@ def _is_bodiless(member: object) -> bool:
         step.argval == "NotImplementedError"
         or (
             step.opname.startswith(_EMPTY_BODY)
-            and (not step.opname.endswith("_CONST") or step.argval is None)
+            and ("_CONST" not in step.opname or step.argval is None)
         )
         for step in dis.get_instructions(member)
     )
