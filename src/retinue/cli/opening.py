@@ -56,8 +56,8 @@ def cluster_flags(options: Namespace) -> Cluster | None:
     return Cluster(options.queue, options.temporal, options.namespace) if options.queue else None
 
 
-def stored_launch(options: Namespace, store: Store) -> Launch:
-    launch = Launch.of(asyncio.run(store.info(options.session)))
+def stored_launch(options: Namespace, info: SessionInfo) -> Launch:
+    launch = Launch.of(info)
     return replace(launch, limits=launch.limits | limit_flags(options))
 
 

@@ -84,13 +84,14 @@ def _changes(text: str) -> Json:
 
 def _go_on(options: Namespace, action: Action) -> int:
     store = Store(options.store)
-    launch = stored_launch(options, store)
+    info = asyncio.run(store.info(options.session))
+    launch = stored_launch(options, info)
 
     def reopen() -> Session[Any]:
         if launch.cluster:
             if getattr(options, "limit", None):
                 raise ConfigError("On a pool, raise a limit in the workers' retinue.toml.")
-            return without_agent(asyncio.run(store.info(options.session)), store)
+            return without_agent(info, store)
         try:
             return open_session(launch, options.session, store)
         except ConfigError as error:
