@@ -21,7 +21,7 @@ from support.pool import Pool, until
 from retinue import Agent, Cluster, Session, Store
 from retinue.errors import AlreadyAnswered, ConfigError
 from retinue.events import CallStarted, Send, TurnReopened
-from retinue.journal import Profile
+from retinue.journal import Cursor, Profile
 
 pytestmark = pytest.mark.cluster
 
@@ -130,7 +130,9 @@ async def test_servers_in_two_folders_agree_on_what_is_queued(pool, tmp_path, mo
 
 
 async def test_a_lost_signal_and_an_unreachable_temporal_are_made_good(pool, caplog):
-    await Store().journal.submit("lost", Profile("nested"), 0, Send("t", "go"), pool.cluster.queue)
+    await Store().journal.submit(
+        "lost", Profile("nested"), Cursor(), Send("t", "go"), pool.cluster.queue
+    )
     pool.worker()
     astray = Cluster(pool.cluster.queue, f"127.0.0.1:{free_port()}")
     assert (await Session(Agent("nested"), cluster=astray).send("go")).status == "paused"

@@ -107,7 +107,8 @@ async def test_sequence_and_parallel_pass_results_on():
     assert result.output == 'task\n\n<result of="both">\n{"a":"A","b":2}\n</result>'
     broken = parallel("both", [scripted("a", "A"), scripted("b", ValueError("bad"))])
     result = await Session(sequence("all", [broken, scripted("never")])).send("task")
-    assert (result.status, result.error) == ("failed", "These steps did not finish: b.")
+    assert result.status == "failed" and result.output["a"] == "A"
+    assert result.error == "These steps did not finish: b. b did not finish. ValueError: bad"
 
 
 @pytest.mark.parametrize(("content_at", "expected"), [("v2", "v2"), ("never", "v3")])

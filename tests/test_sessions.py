@@ -6,9 +6,7 @@ from support.agents import Latch, echo, payer, results, scripted
 
 from retinue import Session, Store
 from retinue.errors import (
-    AlreadyAnswered,
     ConfigError,
-    StoreError,
     UnknownSession,
 )
 from retinue.events import CallStarted
@@ -74,17 +72,6 @@ async def test_cancel_drops_queued_messages():
     await asyncio.sleep(0.01)
     await session.cancel()
     assert {r.status for r in await asyncio.gather(running, queued)} == {"cancelled"}
-
-
-async def test_a_message_to_a_paused_session_withdraws_its_requests():
-    session = Session(scripted("main", call("pay", price=1), "fine", tools=[payer(log := [])]))
-    (request,) = (await session.send("buy")).pending
-    result = await session.send("never mind")
-    assert (result.output, result.pending) == ("fine", [])
-    assert results(session.agent.model.requests[-1]) == ["Not run: the user sent a new message."]
-    with pytest.raises(AlreadyAnswered):
-        await session.approve(request.id)
-    assert log == []
 
 
 async def test_suspend_lets_the_effect_finish_and_starts_nothing():
@@ -153,9 +140,10 @@ async def test_an_application_reads_its_users_sessions_without_running_them():
     assert [info.id for info in await store.sessions()] == ["a"]
 
 
-async def test_a_running_session_is_not_deleted():
-    session, latch, running = await held(echo)
-    with pytest.raises(StoreError, match="is running"):
-        await session.store.delete(session.id)
-    latch.opened.set()
-    await running
+async def test_a_running_session_is_cancelled_and_deleted_by_its_owner_alone():
+    session, _, running = await held(echo, owner=7)
+    with pytest.raises(UnknownSession):
+        await session.store.delete(session.id, owner="another")
+    assert not running.done()
+    await session.store.delete(session.id, owner=7)
+    assert ((await running).status, await session.store.sessions()) == ("cancelled", [])

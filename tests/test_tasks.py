@@ -98,10 +98,11 @@ async def test_a_background_request_outlasts_a_new_message():
 
     log = []
     (request,) = (await Session(main(), id="s").send("go")).pending
-    assert (await Session(main(), id="s").send("meanwhile")).pending == [request]
+    answered = await Session(main(), id="s").send("meanwhile")
+    assert (answered.output, answered.pending) == ("chatting", [request])
     result = await Session(main(), id="s").approve()
     assert ("paid 1" in result.output, log) == (True, [1])
-    assert "worker" not in result.usage_by_agent  # It is on the budget of the turn that began it.
+    assert result.usage_by_agent["worker"].requests == 2  # The result is of the turn that began it.
 
 
 async def test_one_can_keep_talking_while_a_task_runs():
@@ -115,8 +116,8 @@ async def test_one_can_keep_talking_while_a_task_runs():
     session = Session(scripted("main", later(), "started", chat, last, tools=[Tasks([worker])]))
     first = asyncio.create_task(session.send("go"))
     await latch.reached.wait()
-    assert "held" in (await session.send("meanwhile")).output
-    assert ((await first).output, latch.runs) == ("started", 1)
+    assert (await session.send("meanwhile")).output == "chatting"
+    assert ("held" in (await first).output, latch.runs) == (True, 1)
 
 
 @pytest.mark.parametrize("background", [False, True])

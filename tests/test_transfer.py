@@ -134,8 +134,9 @@ async def test_a_specialists_background_task_goes_on_after_the_floor_has_passed(
     def team():
         worker = scripted("worker", call("pay", price=1), echo, tools=[payer(log)])
         start = call("Task", prompt="x", subagent_type="worker", run_in_background=True)
-        expert = scripted("expert", start, "started", tools=[Tasks([worker])])
-        steps = [transfer("expert"), "chatting", lambda request: request.messages[-1].text]
+        report = lambda request: request.messages[-1].text  # noqa: E731
+        expert = scripted("expert", start, "started", report, tools=[Tasks([worker])])
+        steps = [transfer("expert"), "chatting"]
         return scripted("root", *steps, transfers=[expert], tools=[Tasks([Agent("other")])])
 
     log = []

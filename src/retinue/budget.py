@@ -15,22 +15,27 @@ from retinue.runtime.hooks import Hook, NextRequest
 class Budget(Hook):
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         limits, turn = ctx.run.setup.limits, ctx.record.turn
+        if ctx.replies:  # A hook is asking again.
+            ctx.store_usage()
         if limits.tokens < inf:
             used = sum(one.input_tokens + one.output_tokens for one in turn.usage.values())
             if used >= limits.tokens:
-                raise LimitReached(f"The turn has used {used} tokens (limit: tokens).")
+                raise LimitReached(f"The turn has used {used} tokens (limit: tokens).", shared=True)
         if limits.dollars < inf:
             for _, model, usage in turn.spent[turn.priced :]:
                 if (price := price_of(model, usage)) is None:
                     raise LimitReached(
-                        f"The price of {model} is unknown, so use another limit (limit: dollars)."
+                        f"The price of {model} is unknown, so use another limit (limit: dollars).",
+                        shared=True,
                     )
                 turn.dollars, turn.priced = turn.dollars + price, turn.priced + 1
             if turn.dollars >= limits.dollars:
-                raise LimitReached(f"The turn has cost ${turn.dollars:.4f} (limit: dollars).")
+                raise LimitReached(
+                    f"The turn has cost ${turn.dollars:.4f} (limit: dollars).", shared=True
+                )
         if limits.seconds == inf:
             return await proceed(ctx, request)
-        left = limits.seconds - turn.seconds - (time.time() - ctx.run.history.time)
+        left = limits.seconds - ctx.run.history.seconds_run(turn, time.time())
         try:
             async with asyncio.timeout(left) as timer:
                 if left > 0:
@@ -38,4 +43,6 @@ class Budget(Hook):
         except TimeoutError:
             if not timer.expired():
                 raise
-        raise LimitReached(f"The turn has run for {limits.seconds:g} s (limit: seconds).")
+        raise LimitReached(
+            f"The turn has run for {limits.seconds:g} s (limit: seconds).", shared=True
+        )

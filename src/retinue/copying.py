@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from retinue.errors import StoreError
 from retinue.events import Event, TurnStarted
-from retinue.journal import Profile, acquire
-from retinue.journal.base import encode
+from retinue.journal import Cursor, Profile, acquire
+from retinue.journal.codec import encode
 from retinue.runtime.agent import Agent
 from retinue.runtime.history import History
 from retinue.session import Session
@@ -17,13 +17,12 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
 
     Returns False if the target already has it, so it is safe to repeat.
     """
-    lease, events = await acquire(source.journal, session, Profile(""), 0, None)
+    lease, events = await acquire(source.journal, session, Profile(""), Cursor(), None)
     if lease is None:
         raise StoreError(f"Session {session} is running. Copy it once it is at rest.")
     history = History()
     history.extend(events)
-    is_cut_off = not lease.grant.was_paused and bool(history.open_turn or history.queue)
-    status = "interrupted" if is_cut_off else history.status
+    status = "paused" if lease.grant.was_paused else history.status_if_stopped
     try:
         info = await source.info(session)
         # It is no longer its pool's, whose workers use the old store.

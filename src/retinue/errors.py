@@ -2,6 +2,7 @@
 
 RetinueError
   ConfigError         the set-up is wrong: a file, a name, a setting, a missing extra
+    KeyReused
   StoreError          the journal cannot be read or written
     LeaseLost
   UnknownSession
@@ -21,6 +22,10 @@ class RetinueError(Exception):
 
 class ConfigError(RetinueError, ValueError):
     """A definition or a setting is wrong."""
+
+
+class KeyReused(ConfigError):
+    """A message has the key of another message, so it was not taken."""
 
 
 class StoreError(RetinueError):
@@ -61,6 +66,11 @@ class ModelError(RetinueError):
         super().__init__(message)
         self.retryable = retryable
 
+    @property
+    def will_pass(self) -> bool:
+        """Whether the same request can succeed later: after an outage, or with a key or credit."""
+        return self.retryable or self.status in (401, 402, 429)
+
 
 class ContextOverflow(ModelError):
     """The request does not fit the model's context window."""
@@ -68,6 +78,11 @@ class ContextOverflow(ModelError):
 
 class LimitReached(RetinueError):
     """The turn has used up one of its limits."""
+
+    def __init__(self, message: str, *, shared: bool = False) -> None:
+        super().__init__(message)
+        self.shared = shared
+        """The whole tree has run out, so no other agent can work around it."""
 
 
 class ToolError(RetinueError):

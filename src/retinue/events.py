@@ -29,6 +29,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     """The agent to which it hands the conversation."""
     shown: int = 0
     """If set, a model is given only this many characters at first."""
+    command: bool = False
+    """It reports on a command such as `/compact`, and is not the agent's answer."""
 
     @property
     def text(self) -> str:
@@ -57,12 +59,14 @@ class Answer(Struct, frozen=True, omit_defaults=True, tag=True):
     """The operator's word on a request."""
 
     token: str
-    """Tells its sender whether it was this answer that counted."""
+    """Tells its sender whether it was this answer that counted. Empty if nobody could be asked."""
     request: str
     verdict: Literal["approve", "deny", "answer"]
     text: str = ""
     arguments: Json | None = None
     grant: tuple[str, ...] = ()
+    always: bool = False
+    """Grant whatever the edited call needs, which is known only once it has been judged."""
 
 
 class Event(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
@@ -84,12 +88,14 @@ class TurnStarted(Event):
     prompt: str
     token: str
     media: tuple[Media, ...] = ()
+    salt: str = ""
+    """Keeps its calls' idempotency keys apart from those of any other session with this id."""
 
 
 class TurnFinished(Event):
     outcome: Outcome
     resumable: bool = False
-    """It stopped on a provider's failure or at a limit, so `resume` may try again."""
+    """It stalled. Its unfinished calls stay open, so `resume` goes on where they stopped."""
 
 
 class TurnReopened(Event):
@@ -126,6 +132,22 @@ class CallStarted(Event):
 class CallFinished(Event):
     tool: str
     outcome: Outcome
+    unknown: bool = False
+    """Nobody knows whether it took effect, whatever hooks have made of its outcome."""
+
+
+class CallStalled(Event):
+    """It stopped for a cause that may pass, such as an outage, and stays open for `resume`."""
+
+    outcome: Outcome
+
+
+class CallDeferred(Event):
+    """A model's call that waits goes on as a background task, so that the conversation can."""
+
+    task_id: str
+    text: str
+    """What the model is told in place of its result."""
 
 
 class MessageAdded(Event):
@@ -135,6 +157,21 @@ class MessageAdded(Event):
     source: Literal["task", "correction", "notice"] = "task"
     mark: str = ""
     """A mark that the thread gains in the same append."""
+    report_of: str = ""
+    """The path of the task whose result it gives. That result's attachments go with it."""
+
+
+class AnswerReplaced(Event):
+    """Hooks changed or refused the agent's answer. From here on the thread has this text."""
+
+    text: str
+
+
+class ContentDropped(Event):
+    """A provider refused some of the thread's messages, which from here on are sent as these."""
+
+    texts: dict[int, str]
+    """By place in the thread. They have no attachments."""
 
 
 class PrefixSet(Event):
@@ -156,10 +193,12 @@ class Compacted(Event):
 
     cut: int
     summary: str
+    media: bool = False
+    """The attachments of the turn's message go with it."""
 
 
 class Spent(Event):
-    """A model request outside the conversation, such as for a summary."""
+    """A model request whose reply is not in the conversation, such as one for a summary."""
 
     agent: str
     model: str
@@ -191,6 +230,13 @@ class AnswerRejected(Event):
     reason: str
 
 
+class OutcomeSettled(Event):
+    """The operator has dealt with these calls' unknown outcomes, so a repeat need not ask."""
+
+    tool: str
+    calls: tuple[str, ...]
+
+
 class Claimed(Event):
     """This call is the turn's first with these arguments, for a tool that runs once."""
 
@@ -208,6 +254,8 @@ class Granted(Event):
     """These calls need no approval for the rest of the turn."""
 
     rules: tuple[str, ...]
+    lasting: bool = False
+    """And for the rest of the session."""
 
 
 class StateRead(Event):
@@ -221,6 +269,8 @@ class StateRead(Event):
 class StateChanged(Event):
     values: Json
     removed: tuple[str, ...] = ()
+    stage: str = ""
+    """Which of its call's code made the change, if that code runs again on resume."""
 
 
 class TextDelta(Event):
@@ -250,12 +300,17 @@ StoredEvent = (
     | CallMade
     | CallStarted
     | CallFinished
+    | CallStalled
+    | CallDeferred
+    | AnswerReplaced
+    | ContentDropped
     | MessageAdded
     | PrefixSet
     | ModelReplied
     | Asked
     | Answered
     | AnswerRejected
+    | OutcomeSettled
     | Claimed
     | Marked
     | Granted
@@ -278,7 +333,7 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Resume(Struct, frozen=True, tag=True):
-    """Try a turn again that ended on a provider's failure or at a limit."""
+    """Go on with what has stalled."""
 
 
 Post = Send | Answer | Cancel | Resume

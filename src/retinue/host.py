@@ -1,12 +1,12 @@
 """Sessions that run in the background of a server, whoever is or is not watching."""
 
 import asyncio
-import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from retinue.errors import InvalidAnswer, UnknownSession
+from retinue.errors import InvalidAnswer, StoreError, UnknownSession
 from retinue.events import (
     Answered,
     AnswerRejected,
@@ -14,16 +14,18 @@ from retinue.events import (
     ModelReplied,
     Request,
     Retrying,
+    StateChanged,
     Submitted,
     TextDelta,
 )
 from retinue.following import Follower
-from retinue.journal import SessionInfo
+from retinue.journal import UNFINISHED, SessionInfo, StoredStatus
+from retinue.masking import log_failure
 from retinue.result import Result
 from retinue.session import Session
-from retinue.store import Location, Store
+from retinue.store import Label, Location, Store
 
-log = logging.getLogger("retinue")
+T = TypeVar("T")
 
 POLL = 0.25
 """Seconds between a reader's looks for what other processes have stored."""
@@ -31,11 +33,15 @@ BACKLOG = 1000
 """Events that wait for one reader. Past that it misses deltas, and reads on from the store."""
 CHECK = 2.0
 """Seconds after which an answer counts as taken, if its call has said nothing."""
+SWEEP, RETRY = 1.0, 60.0
+"""Seconds between looks for sessions that nobody runs, and between tries of one that fails."""
+REMEMBERED = 10_000
+"""Sessions whose requests are kept, beyond those of the last inbox that was read."""
 EVERY = 10**9
 
 
 class Host:
-    """Enter it with `async with`: that resumes interrupted sessions, and leaving suspends them.
+    """Enter it with `async with`. It takes over interrupted sessions, and leaving suspends its own.
 
     `reopen` rebuilds a stored session, or returns None for one that is not this application's.
     """
@@ -52,21 +58,22 @@ class Host:
         self._writing: dict[str, dict[str, list[Event]]] = {}
         """By session and path: the text so far of the replies that are being written."""
         self._relays: dict[str, list[object]] = {}
+        self._tried: dict[str, tuple[float, float]] = {}
+        """By interrupted session: its last change, and when this host last tried to run it."""
 
     async def __aenter__(self) -> Self:
-        for info in await self.store.sessions(status="interrupted", limit=EVERY):
-            try:
-                if (session := self._reopen(info)) and not session.cluster:
-                    await self.start(session, session.resume())
-            except Exception as error:
-                log.warning(f"Session {info.id} was not resumed: {error!r}")
+        await asyncio.gather(*await self._take_over())
+        self._sweeping = asyncio.create_task(self._sweep())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(*(session.suspend() for session in self._running.values()))
+        self._sweeping.cancel()
+        await asyncio.wait([self._sweeping])
+        suspends = [session.suspend() for session in self._running.values()]
+        await asyncio.gather(*suspends, return_exceptions=True)  # One may have been deleted.
         await asyncio.gather(*self._running)
 
-    async def open(self, session: str, *, owner: str | None = None) -> Session[Any]:
+    async def open(self, session: str, *, owner: Label | None = None) -> Session[Any]:
         if (found := self._reopen(await self.store.info(session, owner=owner))) is None:
             raise UnknownSession(f"There is no session {session} here.")
         return found
@@ -75,35 +82,31 @@ class Host:
         self, session: Session[Any], action: Awaitable[Result[Any]]
     ) -> "asyncio.Future[Result[Any]]":
         """Return once the action is stored, with its future; or raise why it was refused."""
-        stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        # The relay is scheduled first, so it listens before the work's first step.
-        relay = asyncio.create_task(self._relay(session, lambda: work, stored))
-        work = asyncio.ensure_future(action)
-        self._running[relay] = session
-        relay.add_done_callback(self._running.pop)
+        work, stored = self._launch(session, action)
         if rejection := await stored:
             raise InvalidAnswer(rejection)
         if work.done():
             work.result()
         return work
 
-    async def requests(self, *, owner: str | None = None) -> list[tuple[SessionInfo, Request]]:
-        """The open requests of the latest thousand sessions that wait, and of those that run."""
-        found = []
-        for status in ("paused", "running"):
-            for info in await self.store.sessions(owner=owner, status=status, limit=1000):
-                updated, pending = self._pending.get(info.id, (None, []))
-                if updated != info.updated or status == "running":
-                    pending = await self.store.pending(info.id)
-                if status == "paused":
-                    self._pending[info.id] = info.updated, pending
-                found += [(info, request) for request in pending]
-        if len(self._pending) > 10_000:
-            self._pending.clear()
-        return found
+    async def requests(
+        self, *, owner: Label | None = None, where: Callable[[SessionInfo], bool] | None = None
+    ) -> list[tuple[SessionInfo, Request]]:
+        """Every open request, or those of the sessions for which `where` is true."""
+        found = {}
+        statuses: list[StoredStatus] = [*UNFINISHED, "paused"]
+        for status in statuses:
+            for info in await self.store.sessions(owner=owner, status=status, limit=EVERY):
+                if where is None or where(info):
+                    with suppress(UnknownSession):  # It has just been deleted.
+                        found[info.id] = info, await self._pending_in(info)
+        if len(self._pending) > len(found) + REMEMBERED:
+            self._pending = {key: self._pending[key] for key in self._pending.keys() & found}
+        latest = sorted(found.values(), key=lambda pair: pair[0].updated, reverse=True)
+        return [(info, request) for info, pending in latest for request in pending]
 
     async def events(
-        self, session: str, *, after: int = 0, owner: str | None = None
+        self, session: str, *, after: int = 0, owner: Label | None = None
     ) -> AsyncIterator[Event]:
         """The events above `after`, the text that is being written, and all that follows."""
         live: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -134,7 +137,9 @@ class Host:
                         async with asyncio.timeout(POLL):
                             event = await live.get()
                     if event is None or event.seq > follower.told + 1:
-                        follower.tell(await self.store.events(session, after=follower.told), [])
+                        follower.tell(
+                            await self.store.events(session, after=follower.told, owner=owner), []
+                        )
                     else:
                         follower.tell([event], [])
         finally:
@@ -142,10 +147,59 @@ class Host:
             if not readers:
                 del self._readers[session]
 
+    async def _pending_in(self, info: SessionInfo) -> list[Request]:
+        updated, pending = self._pending.get(info.id, (None, []))
+        if updated != info.updated or info.status != "paused":
+            await asyncio.sleep(0)  # A long inbox must not hold the event loop.
+            try:
+                pending = await self.store.pending(info.id)
+            except StoreError as error:  # One damaged session must not hide the others.
+                log_failure(f"Session {info.id} is left out of the inbox. {error}")
+                return []
+        if info.status == "paused":
+            self._pending[info.id] = info.updated, pending
+        return pending
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP)
+            with suppress(StoreError):  # The next look may find the store again.
+                await self._take_over()
+
+    async def _take_over(self) -> "list[asyncio.Future[str]]":
+        """Start the sessions that nobody runs. Each future is done once its session has begun."""
+        left = await self.store.sessions(status="interrupted", limit=EVERY)
+        left += await self.store.sessions(status="queued", limit=EVERY)
+        self._tried = {info.id: self._tried[info.id] for info in left if info.id in self._tried}
+        begun = []
+        for info in left:
+            updated, tried = self._tried.get(info.id, (None, 0.0))
+            if updated == info.updated and time.monotonic() < tried + RETRY:
+                continue
+            self._tried[info.id] = info.updated, time.monotonic()
+            try:
+                if (session := self._reopen(info)) and not session.cluster:
+                    begun.append(self._launch(session, _go_on(session))[1])
+            except Exception as error:
+                log_failure(f"Session {info.id} was not resumed: {error!r}")
+        return begun
+
+    def _launch(
+        self, session: Session[Any], action: Awaitable[T]
+    ) -> "tuple[asyncio.Future[T], asyncio.Future[str]]":
+        """The action's future, and one that is done once it is stored, with any rejection."""
+        stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        # The relay is scheduled first, so it listens before the work's first step.
+        relay = asyncio.create_task(self._relay(session, lambda: work, stored))
+        work = asyncio.ensure_future(action)
+        self._running[relay] = session
+        relay.add_done_callback(self._running.pop)
+        return work, stored
+
     async def _relay(
         self,
         session: Session[Any],
-        work: Callable[[], Awaitable[Result[Any]]],
+        work: Callable[[], Awaitable[Any]],
         stored: "asyncio.Future[str]",
     ) -> None:
         writing, answered = self._writing.setdefault(session.id, {}), ""
@@ -164,7 +218,7 @@ class Host:
                 if isinstance(event, Answered):  # Its call checks it, and may yet reject it.
                     answered = event.path
                     asyncio.get_running_loop().call_later(CHECK, settle)
-                elif event.path.startswith(answered):
+                elif event.path.startswith(answered) and not isinstance(event, StateChanged):
                     settle(event.reason if isinstance(event, AnswerRejected) else "")
                 if relays[0] is not stored:  # It follows what an earlier one already relays.
                     continue
@@ -177,9 +231,17 @@ class Host:
                         reader.put_nowait(event)
         except Exception as error:
             if stored.done() and not isinstance(error, InvalidAnswer):
-                log.warning(f"Session {session.id}: {error}")
+                log_failure(f"Session {session.id}: {error}")
         finally:
             settle()
             relays.remove(stored)
             if not relays:
                 del self._relays[session.id], self._writing[session.id]
+
+
+async def _go_on(session: Session[Any]) -> None:
+    """Unlike `resume`, it does not try again what has failed under another host meanwhile."""
+    try:
+        await session.work()
+    except Exception as error:
+        log_failure(f"Session {session.id} was not resumed: {error!r}")

@@ -2,12 +2,17 @@
 
 import re
 from base64 import b64encode
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
 
+from retinue.errors import ConfigError
+
 Json = dict[str, Any]
+MAX_DEPTH = 200
+"""The deepest that a JSON value may nest."""
 
 
 def well_formed(text: str) -> str:
@@ -117,7 +122,35 @@ def json_object(text: str) -> Json | None:
         value = msgspec.json.decode(text) if text.strip() else {}
     except (msgspec.DecodeError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    if not isinstance(value, dict) or (len(text) > 2 * MAX_DEPTH and is_too_deep(value)):
+        return None
+    return value
+
+
+def is_too_deep(value: Any, most: int = MAX_DEPTH) -> bool:
+    level = [value]
+    for _ in range(most):
+        rows = (one.values() if isinstance(one, dict) else one for one in level)
+        level = [one for row in rows for one in row if isinstance(one, dict | list | tuple)]
+        if not level:
+            return False
+    return True
+
+
+def json_copy(value: Any) -> Any:
+    """A copy of JSON data, which its taker may change."""
+    return value if isinstance(value, str) else msgspec.json.decode(msgspec.json.encode(value))
+
+
+def check_media(media: Iterable[object]) -> None:
+    """Raises `ConfigError`. A path in place of the bytes is the usual mistake."""
+    for one in media:
+        if not (isinstance(one, Media) and isinstance(one.mime, str)):
+            raise ConfigError(f"An attachment is a Media(mime, data), not {one!r:.100}.")
+        if not isinstance(one.data, bytes | bytearray | memoryview):
+            raise ConfigError(
+                f"A Media's data is bytes, not {one.data!r:.100}. Use Path(...).read_bytes()."
+            )
 
 
 def wrapped(tag: str, attributes: str, text: str) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from retinue.errors import ToolError
 from retinue.events import Request, Status
-from retinue.messages import Json, Usage, as_text
+from retinue.messages import Json, Usage, as_text, json_copy
 from retinue.models.prices import price_of, total
 from retinue.runtime.agent import Output
 from retinue.runtime.history import History
@@ -29,7 +30,8 @@ class Result(Generic[Output]):
     session: str
     status: Status
     output: Output | None = None
-    """The answer, once `done`. An untyped agent that was stopped gives its partial text."""
+    """The answer, also while an earlier turn's request is open. An untyped agent that was
+    stopped gives its partial text."""
     pending: list[Request] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     """Over the whole tree, for this turn, across its resumes."""
@@ -79,34 +81,70 @@ def result_of(
     load: Callable[[Any], Any] | None = None,
 ) -> Result[Any]:
     """The result of a turn, by default the latest. `load` turns a typed output into its type."""
-    record = record or history.turn
+    record = record or history.latest
     if record is None:
         return Result(session, "failed", error="Its process died before its message was stored.")
-    turn, outcome = record.turn, record.outcome
-    status = history.status if record is history.turn else record.status
+    turn, outcome, status = record.turn, record.outcome, record.status
     value = output = None
-    if outcome and status == "done":
-        value = outcome.value
-        output = load(value) if load else value
-    elif outcome and not load:
-        value = output = outcome.value or None
+    error = note = ""
+    if outcome is None:
+        stall = history.stall_in(record)
+        error = stall.note if stall else ""
+        if history.resumable and not history.pending:  # It waits on a turn that has stalled.
+            status, error = history.status, result_of(session, history).error
+    elif status != "done":
+        error = outcome.note
+        value = output = None if load else json_copy(outcome.value) or None
+    elif outcome.command and load:
+        note = outcome.text
+    else:
+        note = outcome.note
+        value = json_copy(outcome.value)
+        try:
+            output = load(value) if load else value
+        except ToolError as unfit:
+            status = "failed"
+            error = f"The stored result does not fit the agent's output type: {unfit}."
+    # A request that was open when it ended is still open.
+    waits = (history.calls[request.path].turn for request in history.pending.values())
+    if status == "done" and any(other.began < record.ended for other in waits):
+        status = "paused"
     denied = {
         (call.tool, as_text(call.arguments)): Denial(
-            call.parent.agent, call.tool, call.arguments or {}, call.outcome.note
+            call.parent.agent, call.tool, json_copy(call.arguments or {}), call.outcome.note
         )
         for call in reversed(turn.denied)
         if call.parent and call.outcome
     }
+    declined = [
+        Denial(one.agent, one.tool, one.arguments, f"Nobody could be asked: {one.message}")
+        for one in turn.declined
+        if history.calls.get(one.path) not in turn.denied
+    ]
     return Result(
         session,
         status,
         output,
-        list(history.pending.values()),
+        pending_of(history),
         sum(turn.usage.values(), Usage()),
         dict(turn.usage),
-        list(reversed(denied.values())),
-        outcome.note if outcome and status != "done" else "",
-        outcome.note if outcome and status == "done" else "",
+        [*reversed(denied.values()), *declined],
+        error,
+        note,
         value,
         tuple(turn.spent),
     )
+
+
+def result_while_queued(session: str, history: History) -> Result[Any]:
+    """The result of a message whose turn has not begun."""
+    if not history.resumable:
+        return Result(session, "paused", pending=pending_of(history))
+    ahead = result_of(session, history)
+    error = f"The message is queued behind a turn that has stalled. {ahead.error}"
+    return Result(session, ahead.status, pending=ahead.pending, error=error)
+
+
+def pending_of(history: History) -> list[Request]:
+    """Copies, since the usual way to edit a call is to change its request's arguments."""
+    return [replace(one, arguments=json_copy(one.arguments)) for one in history.pending.values()]

@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.environ.get("RETINUE_DEBUG"):
         log.setLevel(logging.DEBUG)
     module, _, function = options.handler.partition(":")
+    if module not in ("serving", "working") and not log.isEnabledFor(logging.DEBUG):
+        logging.getLogger("retinue.failures").disabled = True  # The result itself reports them.
     try:
         status: int = getattr(import_module(f"retinue.cli.{module}"), function)(options)
         sys.stdout.flush()

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from retinue.errors import ConfigError
 from retinue.events import Post
 from retinue.extras import needs
-from retinue.journal import Profile
+from retinue.journal import Cursor, Profile
 from retinue.store import Store
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
         return _clients[self]
 
     async def submit(
-        self, store: Store, session: str, profile: Profile, after: int, post: Post | None
+        self, store: Store, session: str, profile: Profile, after: Cursor, post: Post | None
     ) -> None:
         """The journal comes first, so a wake-up that fails loses nothing."""
         await self.journal(store).submit(session, profile, after, post, self.queue)

@@ -11,6 +11,7 @@ from retinue.cluster.pool import Cluster
 from retinue.errors import ConfigError, LeaseLost, RetinueError, StoreError, UnknownSession
 from retinue.extras import needs
 from retinue.journal import UNFINISHED, SessionInfo
+from retinue.masking import log_failure
 from retinue.messages import Json
 from retinue.session import Session
 from retinue.store import Location, Store
@@ -120,11 +121,11 @@ class Worker:
             await asyncio.gather(suspending, return_exceptions=True)
         error = work.exception()
         if error and not isinstance(error, UnknownSession):
-            log.log(
-                logging.INFO if isinstance(error, LeaseLost) else logging.WARNING,
-                f"Session {session_id}: {error}",
-                exc_info=None if isinstance(error, RetinueError) else error,
-            )
+            message = f"Session {session_id}: {error}"
+            if isinstance(error, LeaseLost):
+                log.info(message)
+            else:
+                log_failure(message, None if isinstance(error, RetinueError) else error)
             # Its kind alone, since a message may quote the session.
             raise ApplicationError("See the worker's log.", type=type(error).__name__)
         if stopping:

@@ -10,9 +10,10 @@ from retinue.errors import CallFailed, ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import Json, as_text, json_object
 from retinue.runtime.agent import Agent, Output
-from retinue.runtime.calls import Diverged, enter, place_call
+from retinue.runtime.calls import enter, place_call
 from retinue.runtime.context import Context
 from retinue.runtime.functions import as_tool, evaluate, outcome_of, read_docstring, read_signature
+from retinue.runtime.settling import Diverged
 from retinue.runtime.tool import Call, Tool
 
 T = TypeVar("T")
@@ -52,9 +53,15 @@ class Flow(Agent[Output]):
         if given is None:
             raise ToolError(f"{self.name} takes a JSON object with {', '.join(self._parameters)}.")
         ctx.scope = {**ctx.scope, "flow": ctx.path}
-        result = await self.function(**self.validate(given), **{self._context_parameter: ctx})
-        ctx.save_state()
-        ctx.scope = {**ctx.scope, "flow": None}
+        try:
+            result = await self.function(**self.validate(given), **{self._context_parameter: ctx})
+            ctx.save_state()
+        except Exception:
+            if ctx.branch.has_changed_state:
+                ctx.save_state()
+            raise
+        finally:
+            ctx.scope = {**ctx.scope, "flow": None}
         made = ctx.branch.counts.get("call", 0)
         if any(int(position.partition("-")[0]) > made for position in ctx.record.made or ()):
             raise Diverged(
@@ -109,7 +116,7 @@ async def call_for_outcome(
             raise TypeError("Give an agent one prompt, or give named arguments.")
         tool, arguments = Assignment(tool), {"prompt": prompt}
     arguments = to_json(arguments)
-    ctx.save_state()
+    ctx.save_flow_state()
     record = await place_call(ctx, tool, arguments)
     outcome = await enter(ctx, record, Call(tool, arguments))
     ctx.save_state()

@@ -11,6 +11,7 @@ from retinue.messages import wrapped
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
 from retinue.runtime.functions import ToolLike, tool
+from retinue.runtime.run import Stalled
 
 Steps = Sequence[Agent[Any]]
 
@@ -64,16 +65,30 @@ def parallel(name: str, steps: Steps, **options: Any) -> Flow[Any]:
         raise ConfigError(f"The steps of {name} need different names.")
 
     async def body(ctx: Context, steps: Steps, task: str) -> Outcome:
-        outcomes = await ctx.parallel(*(_step(ctx, step, task, {}) for step in steps))
-        named = dict(zip((step.name for step in steps), outcomes, strict=True))
-        value = {
-            name: one.value if one.status == "done" else one.text for name, one in named.items()
-        }
-        if failed := [name for name, one in named.items() if one.status != "done"]:
-            return Outcome(value, "failed", f"These steps did not finish: {', '.join(failed)}.")
-        return Outcome(value, note=" ".join(f"{n}: {o.note}" for n, o in named.items() if o.note))
+        outcomes = dict.fromkeys((step.name for step in steps), Outcome())
+
+        async def take(step: Agent[Any]) -> None:
+            try:
+                outcomes[step.name] = await _step(ctx, step, task, {})
+            except Stalled as stall:
+                outcomes[step.name] = stall.outcome
+                raise
+
+        try:
+            await ctx.parallel(*map(take, steps))
+        except Stalled as stall:
+            whole = _side_by_side(outcomes)
+            raise Stalled(stall.outcome, f"{whole.note} {stall.cause}", whole.value) from None
+        return _side_by_side(outcomes)
 
     return Pattern("parallel", name, steps, body, options)
+
+
+def _side_by_side(named: dict[str, Outcome]) -> Outcome:
+    value = {name: one.value if one.status == "done" else one.text for name, one in named.items()}
+    if failed := [name for name, one in named.items() if one.status != "done"]:
+        return Outcome(value, "failed", f"These steps did not finish: {', '.join(failed)}.")
+    return Outcome(value, note=" ".join(f"{n}: {o.note}" for n, o in named.items() if o.note))
 
 
 def loop(

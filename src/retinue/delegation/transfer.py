@@ -13,11 +13,13 @@ from retinue.events import Outcome, Transferred
 from retinue.messages import Json, Message, Reply, ToolMessage, UserMessage, wrapped
 from retinue.models import ModelRequest
 from retinue.permissions.delegates import Delegating
+from retinue.runtime import background
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
 from retinue.runtime.fields import shape_of
 from retinue.runtime.hooks import Hook, NextRequest, NextTurn
 from retinue.runtime.names import choices
+from retinue.runtime.speaking import await_thread
 from retinue.runtime.tool import Tool, Toolset
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ class Cast:
         while names[0] in self.parents:
             names.insert(0, self.parents[names[0]])
         agents = (self.agents[one] for one in (*names[:-1], *holders) if one in self.agents)
-        return [hook for agent in agents for hook in agent.own_hooks]
+        return [hook for agent in agents for hook in agent.hooks]
 
     def opener(self, last: str, coordinator: str) -> str:
         """Who gets a new message: the last speaker, or the nearest above it, that stays."""
@@ -110,7 +112,7 @@ class _Transfer(Delegating):
         return self._targets.get(str(arguments.get("agent_name")))
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        for earlier in ctx.thread.steps[-1]:
+        for earlier in ctx.progress.steps[-1]:
             if earlier is ctx.record:
                 break
             named = (earlier.arguments or {}).get("agent_name")
@@ -131,14 +133,15 @@ class Floor(Hook):
         if not coordinator.transfers or ctx.scope.get("floor") == ctx.path:
             return await proceed(ctx, prompt)
         cast = Cast.of(coordinator)
-        ctx.scope = {**ctx.scope, "floor": ctx.path}
-        _keep_tasks(ctx, cast)
-        common = ctx.hooks
+        ctx.scope = {**ctx.scope, "floor": ctx.path, "speakers": cast.agents.keys()}
+        every = (hook for agent in cast.agents.values() for hook in agent.hooks)
+        common = ctx.hooks = ctx.hooks.plus([hook for hook in every if hook.follows_thread])
         name = (
             record.transfers[-1][1]
             if record.transfers
-            else cast.opener(ctx.thread.speaker, coordinator.name)
+            else record.agent or cast.opener(ctx.thread.speaker, coordinator.name)
         )
+        _restart_others(ctx, cast, name if name in cast.agents else coordinator.name)
         while True:
             speaker = cast.speaker(name if name in cast.agents else coordinator.name)
             ctx.hooks = common.plus(cast.hooks_above(speaker.name, _holders(record.transfers)))
@@ -156,22 +159,26 @@ class Floor(Hook):
                 raise LimitReached(
                     f"The conversation changed hands {most} times (limit: transfers)."
                 )
+            await await_thread(ctx)
             ctx.run.record(Transferred(speaker.name, name, path=ctx.path))
 
 
-def _keep_tasks(ctx: Context, cast: Cast) -> None:
-    """Any speaker's background tasks go on under its own hooks, whoever has the floor."""
-    from retinue.delegation.tasks import Keeper, restart_tasks
-
-    for agent in cast.agents.values():
-        ctx.hooks = ctx.hooks.plus([hook for hook in agent.hooks if isinstance(hook, Keeper)])
-    for agent in cast.agents.values() if ctx.run.history.background else ():
+def _restart_others(ctx: Context, cast: Cast, speaker: str) -> None:
+    """An earlier speaker's background calls go on under its own hooks, whoever has the floor."""
+    transfers = ctx.record.transfers
+    starters = {task.starter for task in ctx.run.history.tasks_of(ctx.record)}
+    for name in sorted(starters & cast.agents.keys() - {speaker}):
+        arrivals = [place for place, (_, target) in enumerate(transfers, 1) if target == name]
+        holders = _holders(transfers[: max(arrivals, default=0)])
         own = ctx.child(ctx.record)
-        own.agent, own.hooks = agent, ctx.hooks.plus([*cast.hooks_above(agent.name), *agent.hooks])
-        if agent.model and agent is not ctx.agent:
-            own.model = ctx.run.setup.models.resolve(agent.model, lambda: ctx.model)
-        restart_tasks(own)
-        own.close()
+        try:
+            own.agent = agent = cast.speaker(name)
+            own.hooks = ctx.hooks.plus([*cast.hooks_above(name, holders), *agent.hooks])
+            if agent.model and name != ctx.agent.name:
+                own.model = ctx.run.setup.models.resolve(agent.model, lambda: ctx.model)
+            background.restart(own)
+        finally:
+            own.close()
 
 
 def _holders(transfers: Sequence[tuple[str, str]]) -> list[str]:
@@ -200,7 +207,8 @@ class Speaking(Hook):
         if request.aside:
             return await proceed(ctx, request)
         if ctx.scope and ctx.scope.get("floor") == ctx.path:
-            for call in thread.steps[-1] if thread.steps else ():
+            steps = ctx.progress.steps
+            for call in steps[-1] if steps else ():
                 if call.outcome and call.outcome.speaker:
                     raise _HandedOver(call.outcome.speaker)
         if len(thread.prefixes) > 1:

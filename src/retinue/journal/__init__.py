@@ -4,11 +4,13 @@ import os
 
 from retinue.errors import ConfigError
 from retinue.journal.base import UNFINISHED, Journal, Profile, SessionInfo, StoredStatus
+from retinue.journal.codec import Cursor
 from retinue.journal.lease import Lease, acquire
 from retinue.journal.sqlite import SqliteJournal
 
 __all__ = [
     "UNFINISHED",
+    "Cursor",
     "Journal",
     "Lease",
     "Profile",

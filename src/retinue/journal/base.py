@@ -10,21 +10,18 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from retinue.errors import StoreError, UnknownSession
-from retinue.events import Event, Post, Status, StoredEvent
+from retinue.events import Event, Post, Send, Status
+from retinue.journal.codec import Cursor, damaged, decode_leniently
 from retinue.messages import Json
 
 StoredStatus = Status | Literal["running", "interrupted", "queued"]
-UNFINISHED = ("running", "interrupted", "queued")
+UNFINISHED: tuple[StoredStatus, ...] = ("running", "interrupted", "queued")
 """The statuses of a session that is not at rest."""
 TITLE = 200
 Hearer = Callable[[Event | None], None]
 """Called when a session has changed, with a delta if there is one."""
 Mail = list[tuple[int, Post]]
 """Posts from an inbox, each with its rising number."""
-
-encode = msgspec.json.Encoder().encode
-decode_post: Callable[[bytes], Post] = msgspec.json.Decoder(Post).decode
-_decode_event = msgspec.json.Decoder(StoredEvent).decode
 
 
 def without_password(url: str) -> str:
@@ -48,24 +45,6 @@ def refuse_newer(location: str, version: int, known: int) -> None:
             f"The store {location} has format {version}, and this retinue reads up to {known}. "
             "Upgrade retinue."
         )
-
-
-def damaged(what: str, how: str) -> StoreError:
-    return StoreError(
-        f"{what} is damaged: {how}. Restore the store from a backup, or delete the session."
-    )
-
-
-def decode_events(session: str, bodies: Sequence[bytes], after: int, least: int) -> list[Event]:
-    """Decode the events after a cursor, refusing a journal that has lost any."""
-    try:
-        events: list[Event] = [_decode_event(body) for body in bodies]
-    except msgspec.DecodeError as error:
-        raise damaged(f"Session {session}", f"an event is unreadable ({error})") from None
-    end = after + len(events)
-    if end < least or (events and events[-1].seq != end):
-        raise damaged(f"Session {session}", "some of its events are gone")
-    return events
 
 
 class Profile(Struct, frozen=True):
@@ -93,19 +72,24 @@ class SessionInfo(Profile, frozen=True, kw_only=True):
         return Profile(self.agent, self.owner, self.metadata, self.origin)
 
 
+def renews_origin(profile: Profile, post: Post | None, is_held: bool) -> bool:
+    """Whether the stored origin is brought up to date, as it must be once its folder has moved."""
+    if isinstance(post, Send):
+        return bool(profile.origin)
+    is_local = bool(profile.origin.get("folder")) and "cluster" not in profile.origin
+    return is_local and not is_held
+
+
 def decode_info(
     session: str, status: Any, title: str, created: float, updated: float, profile: str | bytes
 ) -> SessionInfo:
     try:
-        stored = asdict(_decode_profile(profile))
+        stored = asdict(decode_leniently(profile, Profile))
     except msgspec.DecodeError as error:
         raise damaged(f"Session {session}", f"its profile is unreadable ({error})") from None
     return SessionInfo(
         **stored, id=session, title=title, status=status, created=created, updated=updated
     )
-
-
-_decode_profile = msgspec.json.Decoder(Profile).decode
 
 
 class Grant(Struct, frozen=True, gc=False):
@@ -146,7 +130,7 @@ class Journal(ABC):
 
     @abstractmethod
     async def acquire(
-        self, session: str, profile: Profile, after: int, post: Post | None
+        self, session: str, profile: Profile, after: Cursor, post: Post | None
     ) -> tuple[Grant | None, list[Event], Mail]:
         """Take the lease if it is free, else put `post` in the inbox; and read after a cursor.
 
@@ -172,7 +156,11 @@ class Journal(ABC):
         return nullcontext()
 
     @abstractmethod
-    async def read(self, session: str, owner: str | None, after: int) -> list[Event]: ...
+    async def read(self, session: str, owner: str | None, after: Cursor) -> list[Event]: ...
+
+    @abstractmethod
+    async def posts(self, session: str) -> list[Post]:
+        """What waits in a session's inbox, the oldest first."""
 
     @abstractmethod
     async def info(self, session: str, owner: str | None) -> SessionInfo: ...
@@ -190,7 +178,8 @@ class Journal(ABC):
         """Add a whole session from another store, unless its id is taken."""
 
     @abstractmethod
-    async def delete(self, session: str) -> None: ...
+    async def delete(self, session: str, owner: str | None) -> None:
+        """Any holder of its lease can store nothing more."""
 
     @abstractmethod
     async def prune(self, before: float) -> int:

@@ -15,9 +15,10 @@ from retinue.journal.base import refuse_newer
 T = TypeVar("T")
 
 MEMORY = ":memory:"
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"rtnu")
 BUSY_SECONDS = 30
+CHECKPOINTS = 3
 
 SCHEMA = (
     """CREATE TABLE sessions (
@@ -61,6 +62,7 @@ class _Connection:
             path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         self.db.execute(f"PRAGMA synchronous = {synchronous}")
+        self.db.execute("PRAGMA secure_delete = ON")
         self.db.execute(f"PRAGMA busy_timeout = {timeout * 1000}")
 
     def __del__(self) -> None:
@@ -92,6 +94,7 @@ class Database:
         self._patient = self._quick = _Connection(path, BUSY_SECONDS, "FULL")
         if self._patient.transact(self._is_blank, write=False):
             self._create()
+        self._upgrade()
         if path != MEMORY:
             self._quick = _Connection(path, 0, "NORMAL")
             self._locks = os.open(f"{path}-leases", os.O_RDWR | os.O_CREAT, os.stat(path).st_mode)
@@ -120,6 +123,27 @@ class Database:
                 raise
         except (sqlite3.Error, OSError) as error:
             raise store_error(self.path, error) from error
+
+    async def empty_log(self) -> None:
+        """Empty the write-ahead log, which still holds the text of deleted rows."""
+
+        def checkpoint() -> bool:
+            with self._patient.lock:
+                return bool(
+                    self._patient.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+                )
+
+        try:
+            for _ in range(CHECKPOINTS):  # It does not wait for another process's checkpoint.
+                if not await asyncio.to_thread(checkpoint):
+                    return
+                await asyncio.sleep(0.1)
+        except sqlite3.Error as error:
+            raise store_error(self.path, error) from error
+        raise StoreError(
+            f"The rows are deleted, but their text stays in {self.path}-wal while another program "
+            "keeps reading the store. Stop that program, then run: retinue sessions prune"
+        )
 
     # A lease is alive while its holder locks one byte of a side file. The system drops that lock
     # when the process dies, so no clock or process id is involved.
@@ -155,6 +179,16 @@ class Database:
             return True
         refuse_newer(self.path, version, FORMAT)
         return False
+
+    def _upgrade(self) -> None:
+        """Format 2 only adds kinds of event. Its number keeps older releases out."""
+        db = self._patient.db
+        try:
+            if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
+                db.execute(f"PRAGMA user_version = {FORMAT}")
+        except sqlite3.OperationalError as error:
+            if _code(error) != sqlite3.SQLITE_READONLY:  # It can still be read.
+                raise
 
     def _create(self) -> None:
         def create(db: sqlite3.Connection) -> None:

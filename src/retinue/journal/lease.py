@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from retinue.errors import LeaseLost, StoreError
 from retinue.events import Event, Post
-from retinue.journal.base import Grant, Journal, Mail, Profile, StoredStatus, Write, encode
+from retinue.journal.base import Grant, Journal, Mail, Profile, StoredStatus, Write
+from retinue.journal.codec import Cursor, round_trip
 
 TICK = 0.05
 """Seconds between looks at the inbox, and the longest that an append stays unwritten."""
@@ -14,7 +15,7 @@ _writers: "dict[tuple[Journal, asyncio.AbstractEventLoop], _Writer]" = {}
 
 
 async def acquire(
-    journal: Journal, session: str, profile: Profile, after: int, post: Post | None
+    journal: Journal, session: str, profile: Profile, after: Cursor, post: Post | None
 ) -> "tuple[Lease | None, list[Event]]":
     """The lease, or None with `post` left for its holder; and the events after a cursor."""
     grant, events, mail = await journal.acquire(session, profile, after, post)
@@ -22,7 +23,7 @@ async def acquire(
         return None, events
     place = (journal, asyncio.get_running_loop())
     writer = _writers.get(place) or _writers.setdefault(place, _Writer(*place))
-    lease = writer.leases[grant] = Lease(writer, session, grant, after + len(events))
+    lease = writer.leases[grant] = Lease(writer, session, grant, after.seq + len(events))
     lease.receive(mail)
     return lease, events
 
@@ -41,13 +42,15 @@ class Lease:
         """Called when mail comes or the lease breaks."""
         self._read = self._taken = 0
 
-    def append(self, event: Event) -> None:
+    def append(self, event: Event) -> Event:
+        """Returns the event as it will read back. One that would not raises `ToolError`."""
         if not self.held:
             raise self._loss()
         event.seq = self.length + 1
-        body = encode(event)
+        body, stored = round_trip(event)
         self._next_write().bodies.append(body)
         self.length += 1
+        return stored
 
     def publish(self, event: Event) -> None:
         """Pass a delta on to other machines, with the next commit."""

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from retinue.errors import StoreError
 from retinue.events import Event, Post, Send
 from retinue.journal.base import (
     TITLE,
@@ -20,12 +19,11 @@ from retinue.journal.base import (
     SessionInfo,
     StoredStatus,
     Write,
-    decode_events,
     decode_info,
-    decode_post,
-    encode,
+    renews_origin,
     unknown_session,
 )
+from retinue.journal.codec import Cursor, decode_events, decode_post, encode
 from retinue.journal.database import MEMORY, Database, store_error
 
 SPAN = 2**32
@@ -73,7 +71,7 @@ class SqliteJournal(Journal):
             return journal
 
     async def acquire(
-        self, session: str, profile: Profile, after: int, post: Post | None
+        self, session: str, profile: Profile, after: Cursor, post: Post | None
     ) -> tuple[Grant | None, list[Event], Mail]:
         granted: list[Grant] = []
 
@@ -84,7 +82,7 @@ class SqliteJournal(Journal):
 
         def work(db: sqlite3.Connection) -> tuple[Grant | None, list[Event], Mail]:
             now = time.time()
-            if isinstance(post, Send) and not after:
+            if isinstance(post, Send) and not after.seq:
                 added = db.execute(
                     "INSERT OR IGNORE INTO sessions "
                     "VALUES (NULL, ?, ?, 'running', 1, 0, ?, ?, ?, ?)",
@@ -101,13 +99,14 @@ class SqliteJournal(Journal):
                     return hold(Grant(added.lastrowid, 1)), [], []
             key, epoch, status, length = self._find(db, session, profile.owner)
             events = _events(db, session, key, after, length)
-            if isinstance(post, Send) and profile.origin:
+            is_held = status == "running" and self._database.is_held(key, epoch)
+            if renews_origin(profile, post, is_held):
                 db.execute(
                     "UPDATE sessions SET profile = json_set(profile, '$.origin', json(?)) "
                     "WHERE key = ?",
                     (encode(profile.origin).decode(), key),
                 )
-            if status == "running" and self._database.is_held(key, epoch):
+            if is_held:
                 if post:
                     db.execute("INSERT INTO inbox VALUES (NULL, ?, ?)", (key, encode(post)))
                 return None, events, []
@@ -138,12 +137,16 @@ class SqliteJournal(Journal):
     def forget(self, grant: Grant) -> None:
         self._database.let_go(grant.key, grant.epoch)
 
-    async def read(self, session: str, owner: str | None, after: int) -> list[Event]:
+    async def read(self, session: str, owner: str | None, after: Cursor) -> list[Event]:
         def work(db: sqlite3.Connection) -> list[Event]:
             key, _, _, length = self._find(db, session, owner)
             return _events(db, session, key, after, length)
 
         return await self._database.run(work)
+
+    async def posts(self, session: str) -> list[Post]:
+        mail = await self._database.run(lambda db: _mail(db, self._find(db, session, None)[0]))
+        return [post for _, post in mail]
 
     async def info(self, session: str, owner: str | None) -> SessionInfo:
         def work(db: sqlite3.Connection) -> SessionInfo:
@@ -197,14 +200,11 @@ class SqliteJournal(Journal):
 
         return await self._database.run(work, write=True, slow=True)
 
-    async def delete(self, session: str) -> None:
-        def work(db: sqlite3.Connection) -> None:
-            key, epoch, status, _ = self._find(db, session, None)
-            if status == "running" and self._database.is_held(key, epoch):
-                raise StoreError(f"Session {session} is running. Cancel it, then delete it.")
-            _delete(db, [key])
-
-        await self._database.run(work, write=True, slow=True)
+    async def delete(self, session: str, owner: str | None) -> None:
+        await self._database.run(
+            lambda db: _delete(db, [self._find(db, session, owner)[0]]), write=True, slow=True
+        )
+        await self._database.empty_log()
 
     async def prune(self, before: float) -> int:
         def work(db: sqlite3.Connection) -> int:
@@ -219,6 +219,7 @@ class SqliteJournal(Journal):
         total = 0  # In batches, so that running sessions get the write lock in between.
         while count := await self._database.run(work, write=True, slow=True):
             total += count
+        await self._database.empty_log()
         return total
 
     def _find(
@@ -238,10 +239,12 @@ class SqliteJournal(Journal):
         return decode_info(session, status, title, created, updated, profile)
 
 
-def _events(db: sqlite3.Connection, session: str, key: int, after: int, least: int) -> list[Event]:
+def _events(
+    db: sqlite3.Connection, session: str, key: int, after: Cursor, least: int
+) -> list[Event]:
     rows = db.execute(
-        "SELECT body FROM events WHERE place > ? AND place < ? ORDER BY place",
-        (key * SPAN + after, (key + 1) * SPAN),
+        "SELECT body FROM events WHERE place >= ? AND place < ? ORDER BY place",
+        (key * SPAN + after.start, (key + 1) * SPAN),
     )
     return decode_events(session, [body for (body,) in rows], after, least)
 
@@ -261,12 +264,14 @@ def _write(db: sqlite3.Connection, write: Write) -> Mail | None:
     if write.taken:
         db.execute("DELETE FROM inbox WHERE key = ? AND number <= ?", (key, write.taken))
     if write.release:
-        if not write.force and (mail := _mail(db, key)):
+        mail = _mail(db, key)
+        if mail and not write.force:
             return mail
+        status = "interrupted" if mail else write.release  # So that a host takes the posts up.
         db.execute(  # A holder that stored nothing leaves the time as it was.
             "UPDATE sessions SET status = ?1, updated = iif(length = ?2, updated, ?3), length = ?2 "
             "WHERE key = ?4",
-            (write.release, write.first - 1 + len(write.bodies), time.time(), key),
+            (status, write.first - 1 + len(write.bodies), time.time(), key),
         )
     return []
 

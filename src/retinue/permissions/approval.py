@@ -2,23 +2,29 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from retinue.errors import ToolError
-from retinue.events import Answer, Outcome
+from retinue.events import Granted, Outcome, OutcomeSettled, Request
 from retinue.messages import Reply, as_text, well_formed
 from retinue.models import ModelRequest
+from retinue.permissions.delegates import Delegating
 from retinue.permissions.governed import Governed
 from retinue.permissions.policy import ALLOW, Policy, Verdict, strictest
 from retinue.permissions.rules import Access, path_specifier
+from retinue.runtime.calls import outcome_by_word
 from retinue.runtime.context import Context
-from retinue.runtime.guards import claim, would_repeat
+from retinue.runtime.edits import Edited, is_edit
 from retinue.runtime.hooks import Hook, NextCall, NextRequest
 from retinue.runtime.tool import Call
+from retinue.runtime.twins import claim, unknown_twins
 
 _FREE = (Access("tool", free=True),)
+AGAIN = "again"
+"""The key of the question that comes before a repeat."""
 
 
 class Approval(Hook):
@@ -35,30 +41,62 @@ class Approval(Hook):
         governed = tool if isinstance(tool, Governed) else None
         # A request that was opened stays binding, even if nothing would ask for one now.
         asked = ctx.has_requested("approval")
-        if not (governed or asked or tool.approval or call.advice or policy.restricts):
+        is_doubtful = ctx.has_requested("unknown-outcome", AGAIN) or (
+            not ctx.record.kind and bool(unknown_twins(ctx, call))
+        )
+        may_ask = governed or tool.approval or call.advice or policy.restricts
+        if not (may_ask or asked or is_doubtful or ctx.edit):
             return await proceed(ctx, call)
-        accesses = governed.accesses(ctx, call.values) if governed else _FREE
+        accesses = _accesses(ctx, call)
         verdicts = [_judge(ctx, call, access) for access in accesses]
         verdict = strictest(verdicts)
-        if tool.relayed and verdict.action == "ask":
+        if verdict.action == "deny":
+            return Outcome(status="denied", note=f"Not run. {verdict.why}".strip())
+        if verdict.action == "ask" and _was_asked_above(ctx, call):
             verdict = ALLOW
-        insisted = verdict.action != "deny" and await demands_approval(ctx, call)
-        if verdict.action == "allow" and not (asked or insisted):
+        insisted = await demands_approval(ctx, call)
+        if is_doubtful:
+            proceed = partial(_unless_it_ran, proceed)
+        needs_word = asked or insisted or verdict.action == "ask"
+        if not (needs_word or ctx.edit):
             return await proceed(ctx, call)
-        if verdict.action == "deny" or ("dontAsk" in policy.modes and not asked):
-            why = verdict.why if verdict.action == "deny" else f"It needs approval. {verdict.why}"
-            return Outcome(status="denied", note=f"Not run. {why}".strip())
-        preview = governed.preview(ctx, call.values) if governed and not asked else ""
         unsettled = [a for a, v in zip(accesses, verdicts, strict=True) if v.action == "ask"]
-        rules = [_grant_for(tool.name, access) for access in unsettled]
-        lifts = (
-            not insisted
-            and all(rules)
-            and not any(policy.restriction(call, tool.name, a) for a in unsettled)
-        )
-        message = "\n".join(filter(None, [verdict.why, preview]))
-        grant = tuple(dict.fromkeys(rules)) if lifts else ()
+        grant = () if insisted else _grant(ctx, call, unsettled)
+        if ctx.edit and not asked and not is_edit(ctx.edit, call.arguments):
+            return await _as_edited(ctx, call, proceed, grant if needs_word else None)
+        if "dontAsk" in policy.modes and not asked:
+            note = f"Not run. It needs approval. {verdict.why}"
+            return Outcome(status="denied", note=note.strip())
+        if is_doubtful and not asked:  # That question shows the same call, and one is enough.
+            return await proceed(ctx, call)
+        preview = governed.preview(ctx, call.values) if governed and not asked else ""
+        why = "A hook has changed the edited arguments." if ctx.edit else verdict.why
+        message = "\n".join(filter(None, [why, preview]))
         return await _with_approval(ctx, call, proceed, message, _paths(accesses), grant)
+
+
+def _accesses(ctx: Context, call: Call) -> Sequence[Access]:
+    return call.tool.accesses(ctx, call.values) if isinstance(call.tool, Governed) else _FREE
+
+
+def _was_asked_above(ctx: Context, call: Call) -> bool:
+    """Whether it only carries out its caller's call, on which the operator has had their say."""
+    if not call.tool.relayed:
+        return False
+    if not isinstance(call.tool, Delegating):
+        return True
+    # A rule can name a task's agent or skill without matching the call of Task.
+    above = ctx.run.history.asked.get(ctx.path.rpartition("/")[0], {})
+    return any(asking.request.kind == "approval" for asking in above.values())
+
+
+def _grant(ctx: Context, call: Call, unsettled: Sequence[Access]) -> tuple[str, ...]:
+    """The rules that would spare such a call its approval. Empty if none can."""
+    name, policy = call.tool.name, Policy.at(ctx)
+    rules = [_grant_for(name, access) for access in unsettled]
+    if all(rules) and not any(policy.restriction(call, name, access) for access in unsettled):
+        return tuple(dict.fromkeys(rules))
+    return ()
 
 
 def _judge(ctx: Context, call: Call, access: Access) -> Verdict:
@@ -112,38 +150,61 @@ async def _with_approval(
 ) -> Outcome:
     """Run the call only if the operator approves, and then with the arguments that they saw."""
     tool = call.tool
-
-    def accesses(call: Call) -> Sequence[Access]:
-        values = call.values
-        return tool.accesses(ctx, values) if isinstance(tool, Governed) else _FREE
-
-    def check(answer: Answer) -> None:
-        if answer.arguments is not None:
-            edited = Call(tool, answer.arguments)
-            verdict = strictest(_judge(ctx, edited, access) for access in accesses(edited))
-            if verdict.action == "deny":
-                raise ToolError(verdict.why)
-            if tool.once and would_repeat(ctx, edited):
-                raise ToolError(
-                    f"{tool.name} already has a call with those arguments in this turn."
-                )
-
     request, answer = await ctx.request(
-        "approval", call.arguments, message, target=target, grant=grant, check=check
+        "approval", call.arguments, message, target=target, grant=grant
     )
     if answer.verdict != "approve":
         reason = f" Their reason: {answer.text}" if answer.text else ""
         return Outcome(status="denied", note=f"Not run: the user denied this call.{reason}")
     if request.tool != tool.name:
         raise ToolError(f"Not run: the approval was for {request.tool}, not {tool.name}.")
-    if answer.arguments in (None, request.arguments):
-        shown = Call(tool, request.arguments)
-        if well_formed(_paths(accesses(shown))) != request.target:
-            raise ToolError(f"Not run: the path no longer leads to {request.target}, as approved.")
-        return await proceed(ctx, shown)
-    edited = Call(tool, answer.arguments or {})
-    if tool.once:
-        claim(ctx, edited)
-    outcome = await proceed(ctx, edited)
-    note = f"The user changed the arguments to {as_text(edited.arguments)} and approved."
+    if is_edit(answer, request.arguments):
+        raise Edited(tool)
+    shown = Call(tool, request.arguments)
+    _check_target(ctx, shown, request)
+    return await (_as_edited(ctx, shown, proceed, None) if ctx.edit else proceed(ctx, shown))
+
+
+async def _as_edited(
+    ctx: Context, call: Call, proceed: NextCall, grant: tuple[str, ...] | None
+) -> Outcome:
+    """Run an edited call. `grant` is None if it would need no approval anyway."""
+    assert ctx.edit
+    if ctx.edit.always and grant is not None and not ctx.record.kind:
+        if not grant:
+            raise ToolError("The edited call is of a kind that always asks. Approve it once.")
+        ctx.run.record(Granted(grant, lasting=True, path=ctx.path))
+    ctx.run.untaken.discard(ctx.edit.request)
+    if call.tool.once:
+        claim(ctx, call)
+    outcome = await proceed(ctx, call)
+    note = f"The user changed the arguments to {as_text(call.arguments)} and approved."
     return replace(outcome, note=f"{note} {outcome.note}".strip())
+
+
+async def _unless_it_ran(proceed: NextCall, ctx: Context, call: Call) -> Outcome:
+    """Ask before repeating an effect whose outcome is unknown."""
+    doubt = "An identical call was cut off, and may have taken effect."
+    if "dontAsk" in Policy.at(ctx).modes and not ctx.has_requested("unknown-outcome", AGAIN):
+        return Outcome(status="denied", note=f"Not run. {doubt}")
+    request, answer = await ctx.request(
+        "unknown-outcome",
+        call.arguments,
+        doubt,
+        key=AGAIN,
+        target=_paths(_accesses(ctx, call)),
+        check=lambda answer: outcome_by_word(ctx, call.tool, answer),
+    )
+    shown = Call(call.tool, request.arguments)
+    settled = tuple(twin.path for twin in unknown_twins(ctx, shown) if twin.outcome)
+    if settled and answer.verdict != "deny":
+        ctx.run.record(OutcomeSettled(call.tool.name, settled, path=ctx.path))
+    if outcome := outcome_by_word(ctx, call.tool, answer):
+        return outcome
+    _check_target(ctx, shown, request)
+    return await proceed(ctx, shown)
+
+
+def _check_target(ctx: Context, call: Call, request: Request) -> None:
+    if well_formed(_paths(_accesses(ctx, call))) != request.target:
+        raise ToolError(f"Not run: the path no longer leads to {request.target}, as approved.")

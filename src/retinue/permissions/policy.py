@@ -40,6 +40,7 @@ class Permissions(Hook):
         if mode is not None and mode not in MODES:
             raise ConfigError(f"{mode!r} is not a permission mode. {choices(str(mode), MODES)}")
         self.mode = mode
+        self.unattended = mode == "dontAsk"
         self.allow = parse_rules(allow, False, os.fspath(source))
         self.ask = parse_rules(ask, True, os.fspath(source))
         self.deny = parse_rules(deny, True, os.fspath(source))

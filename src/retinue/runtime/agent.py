@@ -9,13 +9,16 @@ from zlib import crc32
 
 from typing_extensions import TypeVar
 
-from retinue.errors import ConfigError, ToolError
+from retinue.errors import ConfigError, StoreError, ToolError
 from retinue.events import MessageAdded, Outcome, PrefixSet
 from retinue.messages import Json, Reply, as_text, well_formed
 from retinue.models import ModelRequest
 from retinue.models.base import Stakes
 from retinue.models.choice import Choice
+from retinue.runtime import background
 from retinue.runtime import output as typed
+from retinue.runtime.answering import keep_answer, withhold_answer
+from retinue.runtime.background import WITHDRAW
 from retinue.runtime.calls import enter
 from retinue.runtime.context import Context, gather_all
 from retinue.runtime.fields import Fields, shape_of
@@ -24,6 +27,8 @@ from retinue.runtime.hooks import Hook
 from retinue.runtime.overflow import READ_OUTPUT
 from retinue.runtime.records import CallRecord
 from retinue.runtime.requests import ask_model
+from retinue.runtime.run import Stalled
+from retinue.runtime.speaking import await_thread
 from retinue.runtime.tool import Tool, Toolbox, Toolset
 
 if TYPE_CHECKING:
@@ -100,7 +105,14 @@ class Agent(Tool, Generic[Output]):
         companions = dict.fromkeys(tool.companion for tool in own if tool.companion)
         sets += companions
         own += [tool for kit in companions for tool in kit.tools()]
-        self.toolbox = Toolbox([*own, READ_OUTPUT], self.name)
+        names = {tool.name for tool in own}
+        if READ_OUTPUT.name in names:
+            raise ConfigError(
+                f"{self.name} has a tool named {READ_OUTPUT.name!r}, a name that is reserved for "
+                'reading on in long results. Give it another: @tool(name="...").'
+            )
+        built_in = [READ_OUTPUT] if WITHDRAW.name in names else [READ_OUTPUT, WITHDRAW]
+        self.toolbox = Toolbox([*own, *built_in], self.name)
         self._own_stakes = {tool.stakes for tool in own}
         self.own_hooks = tuple(hooks)
         self.hooks = (*hooks, *(hook for kit in sets for hook in kit.hooks()))
@@ -147,37 +159,61 @@ class Agent(Tool, Generic[Output]):
                 ctx.model = setup.models.resolve(self.model, lambda: caller.model)
             if self.hooks:
                 ctx.hooks = ctx.hooks.plus(self.hooks)
-            ctx.run.history.thread_of(ctx.path)
+            ctx.run.history.progress_of(ctx.record)
+            ctx.begin_stage(f"turn {len(ctx.record.transfers)}")
             outcome = await ctx.hooks.turn(ctx, prompt)
-            answered = not outcome.speaker and ctx.record.agent in ("", self.name)
-            if self.output_key and outcome.status == "done" and answered:
-                ctx.state[self.output_key] = outcome.value  # As the hooks have left it.
-            ctx.save_state()
-            return outcome
+            ctx.checkpoint(is_repeat=False)
+            only_presides = self.transfers and caller.scope.get("floor") != ctx.path
+            return outcome if only_presides else keep_answer(ctx, outcome)
+        except Exception as error:
+            if not isinstance(error, StoreError):
+                withhold_answer(ctx)
+                ctx.checkpoint(is_repeat=False)
+            raise
         finally:
             ctx.close()
 
     async def converse(self, ctx: Context, prompt: str) -> Outcome:
         """The loop. It goes on from wherever the thread stands."""
-        thread = ctx.thread
+        progress = ctx.progress
         if not ctx.record.brief:
+            await await_thread(ctx)
             ctx.run.record(MessageAdded(prompt or "Begin.", path=ctx.path))
         next_request = await _requests(ctx)
         while True:
-            last = thread.messages[-1]
-            if thread.unanswered:
-                await _run_calls(ctx, thread.steps[-1])
-            elif not isinstance(last, Reply):
+            if progress.unanswered:
+                await _run_calls(ctx, progress.steps[-1])
+            elif await background.catch_up(ctx):
                 await ask_model(ctx, next_request())
-            elif outcome := _conclude(ctx, last):
+            elif progress.answer is None:
+                return Outcome(status="cancelled", note="It was withdrawn in a later turn.")
+            elif (outcome := _conclude(ctx, progress.answer)) is None:
+                continue
+            elif outcome.status != "done" or not await background.await_news(ctx):
                 return outcome
 
 
 async def speak(ctx: Context, prompt: str) -> Outcome:
     """The innermost turn hook."""
-    outcome = await ctx.agent.converse(ctx, prompt)
-    if ctx.agent.output_key and outcome.status == "done":
-        ctx.state[ctx.agent.output_key] = outcome.value
+    record, progress = ctx.record, ctx.progress
+    has_begun = record.made if ctx.agent.kind == "flow" else progress.steps or progress.answer
+    ctx.checkpoint(is_repeat=bool(has_begun) and ctx.answer is None)
+    hooks, ctx.answer = ctx.begin_stage(""), None
+    try:
+        if ctx.run.history.background:
+            background.restart(ctx)
+            background.stop_orphans(ctx)
+        outcome = await ctx.agent.converse(ctx, prompt)
+    except ToolError as error:
+        if not isinstance(error, Stalled):
+            await background.outlast(ctx)
+        raise
+    finally:
+        ctx.return_to(hooks)
+    if outcome.status == "done":
+        ctx.answer = outcome
+    if ctx.run.history.background:
+        await background.outlast(ctx)
     return outcome
 
 
@@ -192,7 +228,7 @@ async def _run_calls(ctx: Context, step: list[CallRecord]) -> None:
     calls = [
         enter(ctx, record, find(record.call.name, record.arguments))
         for record in step
-        if record.call and not record.outcome
+        if record.call and not (record.outcome or record.background)
     ]
     await (calls[0] if len(calls) == 1 else gather_all(calls))
 
@@ -208,6 +244,7 @@ async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
     else:
         made = agent.instructions(ctx)
         instructions = computed = well_formed(await made if inspect.isawaitable(made) else made)
+        ctx.checkpoint(is_repeat=False)
     system = "\n\n".join(filter(None, [instructions, *agent.guidance]))
     digest, schema = crc32(system.encode()), agent.output.schema if agent.output else None
 
@@ -244,7 +281,7 @@ def _conclude(ctx: Context, reply: Reply) -> Outcome | None:
     try:
         return Outcome(typed.read(agent.output, reply.text))
     except ToolError as error:
-        if ctx.thread.corrections >= typed.RETRIES:
+        if ctx.progress.corrections >= typed.RETRIES:
             return record.cut_short("failed", f"{agent.name} gave no valid result: {error}.")
         ctx.run.record(MessageAdded(typed.correction(error), "correction", path=ctx.path))
         return None

@@ -13,7 +13,7 @@ def open_request(history: History, request_id: str | None, session: str) -> Requ
         return pending[request_id]
     listed = ", ".join(f"{request.id} ({request.tool})" for request in pending.values())
     still_open = f"Open: {listed}." if pending else "Nothing is waiting."
-    if not pending and history.open_turn:
+    if not pending and history.open_turns:
         still_open += f" If its process has died, go on with: retinue resume {session}"
     if request_id in history.askings:
         raise AlreadyAnswered(f"Request {request_id} was already settled. {still_open}")

@@ -1,33 +1,38 @@
 """To run a call is to make sure that its path is finished. This is also resume and recovery."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable
-from typing import Any, Literal
+from typing import Literal
 
-from retinue.errors import LimitReached, ModelError, RetinueError, StoreError, ToolError
-from retinue.events import CallMade, CallStarted, Outcome
-from retinue.messages import Json, as_text, well_formed
+from msgspec.structs import replace
+
+from retinue.errors import LimitReached, ToolError
+from retinue.events import Answer, CallMade, CallStarted, Outcome
+from retinue.messages import Json, as_text, json_copy
 from retinue.runtime.context import Context
+from retinue.runtime.edits import through_hooks
 from retinue.runtime.names import legal_name
-from retinue.runtime.overflow import fit
 from retinue.runtime.records import CallRecord
+from retinue.runtime.run import Stalled
+from retinue.runtime.settling import Diverged, is_cancelling, settle
 from retinue.runtime.tool import Call, Tool
-
-log = logging.getLogger("retinue")
 
 MAX_NESTING = 40
 
 
-class Diverged(BaseException):
-    """No `Exception`, lest a flow catch it and go on with effects that it may have had."""
-
-
 async def enter(parent: Context, record: CallRecord, call: Call) -> Outcome:
     """Return the call's stored outcome, or else do the work and store that."""
-    if record.outcome:
-        return record.outcome
-    return await _enter(parent.child(record), call)
+    try:
+        outcome = record.outcome or await _enter(parent.child(record), call)
+    except Stalled:
+        if record.call is None:
+            parent.branch.stalled.append(record)
+        raise
+    return outcome if record.call else own_copy(outcome)
+
+
+def own_copy(outcome: Outcome) -> Outcome:
+    """A stored outcome, for Python code that may change its value in place."""
+    return replace(outcome, value=json_copy(outcome.value))
 
 
 def spawn(parent: Context, record: CallRecord, call: Call) -> None:
@@ -41,9 +46,8 @@ async def _enter(ctx: Context, call: Call) -> Outcome:
     record = ctx.record
     record.tool = call.tool.name
     try:
-        outcome = await settle(
-            ctx, _attempt(ctx, call) if record.kind else ctx.hooks.tool(ctx, call)
-        )
+        work = _ask_if_it_ran if record.kind == "effect" else through_hooks
+        outcome = await settle(ctx, work(ctx, call))
         if record.kind == "effect":
             await ctx.run.lease.commit()
         return outcome
@@ -68,7 +72,10 @@ async def place_call(
     if ctx.path.count("/") > MAX_NESTING:
         raise LimitReached(f"Not run: calls may nest {MAX_NESTING} deep.")
     position = ctx.branch.position("call")
-    if earlier := (ctx.record.made or {}).get(position):
+    earlier = (ctx.record.made or {}).get(position)
+    ctx.branch.give_up_stalled(ctx.run)
+    ctx.checkpoint(is_repeat=earlier is not None)
+    if earlier:
         if (earlier.tool, earlier.arguments) != (tool.name, arguments):
             raise Diverged(
                 f"{ctx.record.tool} took another course when it ran again: call {position} was "
@@ -87,72 +94,43 @@ async def make_call(ctx: Context, tool: Tool, arguments: Json) -> Outcome:
     return await enter(ctx, await place_call(ctx, tool, arguments), Call(tool, arguments))
 
 
-async def settle(ctx: Context, work: Awaitable[Outcome]) -> Outcome:
-    """Finish a call with what its work gives or raises. Only a broken store gets past."""
-    record, resumable = ctx.record, False
-    try:
-        try:
-            outcome = await work
-        finally:
-            if not record.outcome and not _cancelling():
-                ctx.save_state()
-        if not isinstance(outcome, Outcome):
-            raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
-    except StoreError:
-        raise
-    except (Exception, Diverged, SystemExit, asyncio.CancelledError) as error:
-        if _cancelling():
-            raise
-        resumable = isinstance(error, ModelError | LimitReached)
-        limited = isinstance(error, LimitReached) or getattr(error, "status", "") == "limited"
-        status: Any = "limited" if limited else "failed"
-        outcome = record.cut_short(status, _describe(error, record))
-    if record.outcome is None:
-        ctx.run.finish(record, fit(ctx, outcome), resumable=resumable)
-    return outcome
-
-
-def _cancelling() -> bool:
-    """False for a `CancelledError` that a tool let out of some task of its own."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())
-
-
-def _describe(error: BaseException, record: CallRecord) -> str:
-    if isinstance(error, RetinueError | Diverged):
-        text = str(error)
-    else:
-        log.info("%s raised", record.path, exc_info=error)
-        text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    unfinished = record.kind == "agent" and record.parent
-    return well_formed(f"{record.tool} did not finish. {text}" if unfinished else text)
-
-
-async def _attempt(ctx: Context, call: Call) -> Outcome:
-    """Go on with a call that an earlier process started. An effect never runs again unasked."""
+async def _ask_if_it_ran(ctx: Context, call: Call) -> Outcome:
+    """Go on with an effect that an earlier process started. It never runs again unasked."""
     record = ctx.record
-    if record.kind == "effect":
-        _, answer = await ctx.request(
-            "unknown-outcome",
-            record.started_with or {},
-            "It was started, and the process stopped before its result was stored.",
-            key=str(record.starts),
-        )
-        if answer.verdict == "answer":
-            return Outcome(answer.text)
-        if answer.verdict == "deny":
-            note = "Outcome unknown: it was interrupted, and may have taken effect. "
-            note += f"The user chose not to run it again. {answer.text}"
-            return Outcome(status="unknown", note=note.strip())
-    return await ctx.hooks.tool(ctx, call)
+    _, answer = await ctx.request(
+        "unknown-outcome",
+        record.started_with or {},
+        "It was started, and the process stopped before its result was stored.",
+        key=str(record.starts),
+        check=lambda answer: outcome_by_word(ctx, call.tool, answer),
+    )
+    return outcome_by_word(ctx, call.tool, answer) or await through_hooks(ctx, call)
+
+
+def outcome_by_word(ctx: Context, tool: Tool, answer: Answer) -> Outcome | None:
+    """What the operator has said of an unknown outcome; None for running it again."""
+    if answer.verdict == "answer":  # A model can read any text, but a flow needs the value.
+        return Outcome(answer.text) if ctx.record.call else tool.read_result(answer.text)
+    if answer.verdict == "deny":
+        note = "Outcome unknown: it was interrupted, and may have taken effect. "
+        note += f"The user chose not to run it again. {answer.text}"
+        return Outcome(status="unknown", note=note.strip())
+    return None
 
 
 async def execute(ctx: Context, call: Call) -> Outcome:
     """The innermost tool hook: store the call as started, then run its body."""
-    tool, values, run = call.tool, call.values, ctx.run
+    record, tool, run = ctx.record, call.tool, ctx.run
+    if ctx.is_unknown:  # A hook is trying it again.
+        note = "Outcome unknown: it timed out and may have taken effect, so it was not run again."
+        return Outcome(status="unknown", note=note)
+    if record.kind == "effect" and not ctx.in_body:  # The operator saw these, whatever hooks say.
+        call = Call(tool, json_copy(record.started_with))
+    values = call.values
+    ctx.checkpoint(is_repeat=bool(record.kind) and not ctx.in_body)
     started = CallStarted(tool.name, call.arguments, tool.kind, path=ctx.path)
     if tool.kind in ("agent", "flow"):
-        if not ctx.record.kind:
+        if not record.kind:
             if tool.kind == "agent":
                 _admit_agent(ctx)
             await hold_if_stopping(ctx)
@@ -161,24 +139,46 @@ async def execute(ctx: Context, call: Call) -> Outcome:
     async with run.tool_slots:
         await hold_if_stopping(ctx)
         run.record(started)
-        if tool.kind == "effect":
-            run.effects_in_flight += not ctx.in_body
-            ctx.in_body = True
-            await run.lease.commit(sync=True)
-        elif run.lease.may_lapse:  # A process that froze may since have been replaced.
-            await run.lease.commit()
-        ctx.in_body = True
-        seconds = tool.timeout or run.setup.limits.tool_timeout
+        hooks = ctx.begin_stage("" if ctx.in_body else "body")
         try:
-            async with asyncio.timeout(seconds) as timer:
-                return await tool.run(ctx, values)
-        except TimeoutError:
-            if not timer.expired():
-                raise
-    if tool.kind == "effect":
+            return await _run_leaf(ctx, tool, values)
+        finally:
+            try:
+                if not record.outcome and not is_cancelling():
+                    ctx.checkpoint(is_repeat=False)
+            finally:
+                ctx.return_to(hooks)
+
+
+async def _run_leaf(ctx: Context, tool: Tool, values: object) -> Outcome:
+    run, is_effect = ctx.run, tool.kind == "effect"
+    if is_effect and not ctx.in_body:
+        run.effects_in_flight += 1
+    ctx.in_body = True
+    if is_effect:
+        await run.lease.commit(sync=True)
+    elif run.lease.may_lapse:  # A process that froze may since have been replaced.
+        await run.lease.commit()
+    seconds = tool.timeout or run.setup.limits.tool_timeout
+    timer = asyncio.timeout(seconds)
+    try:
+        async with timer:
+            outcome = await tool.run(ctx, values)
+    except Exception as error:
+        ctx.is_unknown = is_effect and _is_timeout(error)
+        if not (isinstance(error, TimeoutError) and timer.expired()):
+            raise
+        if not is_effect:
+            return Outcome(status="failed", note=f"{tool.name} timed out after {seconds:g} s.")
         note = f"Outcome unknown: it timed out after {seconds:g} s, and may have taken effect."
         return Outcome(status="unknown", note=note)
-    return Outcome(status="failed", note=f"{tool.name} timed out after {seconds:g} s.")
+    ctx.is_unknown = is_effect and outcome.status == "unknown"
+    return outcome
+
+
+def _is_timeout(error: Exception) -> bool:
+    """By name, since each HTTP and database client has a class of its own."""
+    return any("Timeout" in kind.__name__ for kind in type(error).__mro__)
 
 
 async def hold_if_stopping(ctx: Context) -> None:

@@ -5,32 +5,34 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic
 from zlib import crc32
 
-from msgspec.json import decode, encode
+from msgspec.structs import replace
 from typing_extensions import TypeVar
 
-from retinue.errors import ToolError
-from retinue.events import Answer, AnswerRejected, Asked, Marked, Request, RequestKind
-from retinue.messages import Json, well_formed
+from retinue.errors import ModelError, ToolError
+from retinue.events import Answer, Answered, Asked, Marked, Outcome, Request, RequestKind, Spent
+from retinue.messages import Json, Reply, json_copy, well_formed
 from retinue.models import Model
 from retinue.runtime.branches import Branch, current_branch
-from retinue.runtime.hooks import Chain
-from retinue.runtime.records import CallRecord, Thread
-from retinue.runtime.run import Run, Strand
-from retinue.runtime.state import save_state
+from retinue.runtime.hooks import Chain, Hook
+from retinue.runtime.records import CallRecord, Progress, Thread
+from retinue.runtime.run import Activity, Run, Stalled, Strand
+from retinue.runtime.state import Author
 
 if TYPE_CHECKING:
     from retinue.runtime.agent import Agent
     from retinue.runtime.functions import ToolLike
 
 Deps = TypeVar("Deps", default=Any)
+Stage = tuple[str, Author | None]
 
 
-class Context(Generic[Deps]):
+class Context(Activity, Generic[Deps]):
     """Annotate a tool's parameter with this to be given it. Hooks are always given it."""
 
     __slots__ = (
-        "_blockers", "_branch", "_model", "_parent", "_uses_state", "agent", "depth", "hooks",
-        "in_body", "record", "run", "scope", "strand",
+        "_author", "_branch", "_model", "_parent", "_stage", "agent", "answer", "depth", "edit",
+        "has_paid", "hooks", "in_body", "is_unknown", "record", "refusal", "replies", "run",
+        "scope",
     )  # fmt: skip
 
     def __init__(
@@ -41,18 +43,31 @@ class Context(Generic[Deps]):
         agent: "Agent[Any]",
         above: "Context | None" = None,
     ) -> None:
-        self.run, self.strand, self.record, self.agent = run, strand, record, agent
+        self._parent = above if above and above.strand is strand else None
+        Activity.__init__(self, strand, self._parent and self._parent._activity())
+        self.run, self.record, self.agent = run, record, agent
         self.hooks: Chain = above.hooks if above else run.setup.hooks
         self.depth: int = above.depth if above else 0
         self.scope: Mapping[str, Any] = above.scope if above else {}
         """What hooks pass down the tree. Replace it rather than change it."""
         self.in_body = False
         """A leaf's body has begun, and cannot be entered again to go on after a pause."""
+        self.is_unknown = False
+        """That body ended without showing whether it took effect."""
+        self.edit: Answer | None = None
+        """The approval whose edited arguments are passing the hooks."""
+        self.answer: Outcome | None = None
+        """What the agent answered, before any turn hook saw it."""
+        self.replies: tuple[Reply, ...] = ()
+        """Replies that the model has given to hooks, and whose usage is not yet stored."""
+        self.has_paid = False
+        """The model has been asked for the reply that is being made."""
+        self.refusal: ModelError | None = None
+        """How its last request failed, though a hook may have answered in the model's place."""
         self._model: Model | None = above._model if above else None
-        self._parent = above if above and above.strand is strand else None
-        self._blockers = 0
         self._branch: Branch | None = None
-        self._uses_state = False
+        self._stage = ""
+        self._author: Author | None = None
 
     @property
     def model(self) -> Model:
@@ -65,11 +80,11 @@ class Context(Generic[Deps]):
     @property
     def branch(self) -> Branch:
         branch = current_branch.get()
-        if branch and branch.path == self.path:
+        if branch and branch.record is self.record:
             return branch
         if self._parent and self._parent.record is self.record:
             return self._parent.branch
-        self._branch = self._branch or Branch(self.path)
+        self._branch = self._branch or Branch(self.record)
         return self._branch
 
     @property
@@ -84,7 +99,7 @@ class Context(Generic[Deps]):
     @property
     def idempotency_key(self) -> str:
         """For an outside service that can drop a repeated request."""
-        return f"{self.session}/{self.path}"
+        return "/".join(filter(None, [self.session, self.record.turn.salt, self.path]))
 
     @property
     def deps(self) -> Deps:
@@ -94,15 +109,23 @@ class Context(Generic[Deps]):
     def state(self) -> Json:
         """The session's state: JSON data, shared by the tree and stored when this call ends."""
         if self.scope.get("flow") == self.path:
-            state = self.branch.state
-            return self.branch.exchange_state(self.run) if state is None else state
-        self._uses_state = True
-        return self.run.history.state
+            branch = self.branch
+            if branch.state is not None:
+                return branch.state
+            branch.give_up_stalled(self.run)
+            return branch.exchange_state(self.run)
+        self._author = self._author or Author(self.record, self._stage)
+        return self.run.state.use(self._author)
 
     @property
     def thread(self) -> Thread:
         """The conversation of `agent`."""
         return self.record.nearest_thread()
+
+    @property
+    def progress(self) -> Progress:
+        """How far `agent` has got with its task."""
+        return self.run.history.progress_of(self.record.nearest_agent())
 
     def mark(self, key: str) -> bool:
         """Give the thread a lasting mark. False if another call already had."""
@@ -124,66 +147,107 @@ class Context(Generic[Deps]):
     async def parallel(self, *branches: Awaitable[Any]) -> list[Any]:
         """In a flow: run these side by side. If one raises, that is raised once all have ended."""
         self.save_state()
-        label = self.branch.position("call")
+        trunk, waiter = self.branch, self._activity()
+        label = trunk.position("call")
 
-        async def follow(number: int, work: Awaitable[Any]) -> Any:
-            current_branch.set(Branch(self.path, f"{label}-{number}-"))
-            result = await work
-            self.save_state()
-            return result
+        async def follow(number: int, work: Awaitable[Any], activity: Activity) -> Any:
+            branch = Branch(self.record, f"{label}-{number}-", activity)
+            current_branch.set(branch)
+            try:
+                result = await work
+                self.save_state()
+                return result
+            finally:
+                trunk.stalled += branch.stalled
+                activity.close()
 
-        tasks = [follow(number, work) for number, work in enumerate(branches, 1)]
-        results = await gather_all(tasks)
+        results = await gather_all(
+            [follow(n, work, Activity(self.strand, waiter)) for n, work in enumerate(branches, 1)]
+        )
         self.save_state()
         return results
 
     def save_state(self) -> None:
-        if self._uses_state:
-            save_state(self.run, self.path)
-        elif self.scope and self.scope.get("flow") == self.path and self.branch.state is not None:
-            self.branch.exchange_state(self.run)
+        """Store this code's changes to the state. In a flow, it also takes in the others'."""
+        self.checkpoint(is_repeat=False)
+        self.save_flow_state()
+
+    def save_flow_state(self) -> None:
+        if self.scope and self.scope.get("flow") == self.path:
+            branch = self.branch
+            branch.give_up_stalled(self.run)
+            if branch.state is not None:
+                branch.exchange_state(self.run)
+
+    def begin_stage(self, stage: str) -> Stage:
+        """Name the code that runs next, if it runs again on resume. Returns the stage before."""
+        earlier = self._stage, self._author
+        self._stage, self._author = stage, None
+        return earlier
+
+    def return_to(self, stage: Stage) -> None:
+        self._stage, self._author = stage
+
+    def take_back_state(self) -> None:
+        """Undo this stage's changes so far: an earlier entry stored them, or they are void."""
+        if self._author:
+            self.run.state.take_back(self._author)
+
+    def checkpoint(self, *, is_repeat: bool) -> None:
+        """Mark a point at which something is stored, or at which an earlier entry stored it."""
+        if self._author:
+            if is_repeat:
+                self.take_back_state()
+            self.run.state.save(self._author)
+
+    def store_usage(self) -> None:
+        """Count the replies that hooks have been given, and that no event has counted yet."""
+        replies, self.replies = self.replies, ()
+        for reply in replies:
+            self.run.uncounted[self.record.turn] -= 1
+            self.run.record(Spent(self.agent.name, reply.model, reply.usage, path=self.path))
 
     def child(self, record: CallRecord) -> "Context":
         """The context of a call that this one waits for. It must be closed."""
         if self.record.outcome:  # It was stopped, and caught the cancellation.
             raise asyncio.CancelledError
-        self.strand.busy += 1
-        self._block()
         return Context(self.run, self.strand, record, self.agent, self)
-
-    def close(self) -> None:
-        if self._parent:
-            self._parent._unblock()
-        self.strand.idle()
 
     async def wait(self, key: str) -> None:
         """Wait for a request's answer or a call's end, without keeping the session from rest."""
         woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        activity = self._activity()
 
         def wake() -> None:
             if not woken.done():
-                self._unblock()
+                activity.unblock()
                 woken.set_result(None)
 
         self.run.sleep_until(key, wake)
-        self._block()
+        activity.block()
         try:
             await woken
         finally:
             if woken.cancelled():
-                self._unblock()
+                activity.unblock()
 
     async def ask(self, question: str) -> str | None:
         """Put a question to the operator, durably. None means that they declined to answer."""
-        self.save_state()
+        if not isinstance(question, str):
+            raise TypeError(f"A question is text, not {type(question).__name__}.")
+        self.save_flow_state()
         number = self.branch.position(question)
         key = f"{crc32(question.encode(errors='replace')):x}.{number}"
         _, answer = await self.request("question", self.record.arguments or {}, question, key=key)
         self.save_state()
         return answer.text if answer.verdict == "answer" else None
 
-    def has_requested(self, kind: RequestKind) -> bool:
-        return f"{kind}.1" in self.run.history.asked.get(self.path, ())
+    def restart(self) -> None:
+        """Forget this entry's positions, since the call's hooks are about to run again."""
+        self._branch = None
+
+    def has_requested(self, kind: RequestKind, key: str = "1") -> bool:
+        return self._request_key(kind, key) in self.run.history.asked.get(self.path, ())
 
     async def request(
         self,
@@ -205,22 +269,27 @@ class Context(Generic[Deps]):
                 f"{self.record.tool} cannot pause once its body has begun. Make it a @flow, "
                 "or ask from a hook."
             )
-        run, path, key = self.run, self.path, f"{kind}.{key or self.branch.position(kind)}"
-        if key not in run.history.asked.get(path, ()):
-            if self._uses_state:
-                self.save_state()
+        run, path = self.run, self.path
+        key = self._request_key(kind, key or self.branch.position(kind))
+        is_repeat = key in run.history.asked.get(path, ())
+        self.branch.give_up_stalled(run)
+        self.checkpoint(is_repeat=is_repeat)
+        self.store_usage()
+        if not is_repeat:
             request = Request(
                 f"r{len(run.history.askings) + 1}",
                 kind,
                 self.agent.name,
                 self.record.tool,
-                decode(encode(arguments)),
+                arguments,
                 path,
                 well_formed(message),
                 well_formed(target),
                 grant,
             )
             run.record(Asked(request, key, path=path))
+            if kind == "question" and any(hook.unattended for hook in self.hooks.of(Hook)):
+                run.record(Answered(Answer("", request.id, "deny"), path=path))
         asking = run.history.asked[path][key]
         while True:
             if asking.answer is None:
@@ -229,25 +298,28 @@ class Context(Generic[Deps]):
             try:
                 if check:
                     check(asking.answer)
-                return asking.request, asking.answer
             except ToolError as error:
-                run.record(AnswerRejected(asking.request.id, str(error), path=path))
+                run.reject(asking.request.id, str(error))
+            else:
+                run.untaken.discard(asking.request.id)
+                shown = replace(asking.request, arguments=json_copy(asking.request.arguments))
+                return shown, asking.answer
 
-    def _block(self) -> None:
-        self._blockers += 1
-        if self._blockers == 1:
-            self.strand.idle()
+    def _request_key(self, kind: RequestKind, key: str) -> str:
+        """Edited arguments are asked about anew, as a new call's would be."""
+        return f"{kind}.{key}.{self.edit.token}" if self.edit else f"{kind}.{key}"
 
-    def _unblock(self) -> None:
-        self._blockers -= 1
-        if not self._blockers:
-            self.strand.busy += 1
+    def _activity(self) -> Activity:
+        branch = current_branch.get()
+        if branch and branch.activity and branch.record is self.record:
+            return branch.activity
+        return self
 
 
 async def gather_all(works: Sequence[Awaitable[Any]]) -> list[Any]:
     """Side by side. A failure does not cancel the others, which may be in mid-effect."""
     results = await asyncio.gather(*works, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
+    failures = [result for result in results if isinstance(result, BaseException)]
+    if failures:  # A stall is raised only if nothing worse has happened.
+        raise next((error for error in failures if not isinstance(error, Stalled)), failures[0])
     return results

@@ -1,6 +1,7 @@
 """Advancing a session, under its lease, until it is at rest."""
 
 import asyncio
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,28 +11,40 @@ from retinue.events import (
     Answer,
     Answered,
     MessageQueued,
-    Outcome,
     Post,
     Resume,
     Send,
+    TurnFinished,
     TurnReopened,
     TurnStarted,
 )
-from retinue.journal import StoredStatus
-from retinue.messages import Reply
 from retinue.runtime.agent import Agent
-from retinue.runtime.calls import settle
 from retinue.runtime.context import Context
+from retinue.runtime.history import History
 from retinue.runtime.records import CallRecord
 from retinue.runtime.run import Run, Strand, end_leftovers
+from retinue.runtime.settling import settle
+from retinue.runtime.speaking import free_thread, pass_thread
 
 GRACE = 2.0
 """Seconds that effects in flight get when the caller's task is cancelled, and that stopped calls
 get to clean up."""
-WITHDRAWN, CANCELLED = "the user sent a new message", "the user cancelled"
+MOVED_ON, CANCELLED = "the user sent a new message", "the user cancelled"
+
+
+def check_agent(history: History, agent: str, session: str) -> None:
+    """Another agent would find none of the open calls' tools, and so would close them all."""
+    for turn in history.open_turns:
+        if turn.tool != agent:
+            raise ConfigError(
+                f"Session {session} is in the middle of a turn of the agent {turn.tool!r}, not "
+                f"{agent!r}. Open it with that agent, or cancel that turn."
+            )
 
 
 class Driver:
+    """Takes a session's posts, starts its turns, and lets the lease go when nothing can go on."""
+
     def __init__(self, run: Run, agent: Agent[Any]) -> None:
         self.run, self._agent = run, agent
         self.task = asyncio.current_task()
@@ -39,18 +52,18 @@ class Driver:
 
     async def advance(self, post: Post | None) -> None:
         """Take the inbox and `post`, and go on."""
-        run, lease = self.run, self.run.lease
+        run, lease, history = self.run, self.run.lease, self.run.history
         try:
-            has_news = post and not isinstance(post, Resume)
+            has_news = history.is_stalled if isinstance(post, Resume) else post
             if lease.grant.was_paused and not has_news and await lease.release("paused"):
                 return
-            if isinstance(post, Answer):
-                self._check_agent()
-            if (turn := run.history.open_turn) and not lease.grant.was_paused:
-                run.record(TurnReopened(path=turn.path))
+            if isinstance(post, Answer) or (isinstance(post, Send) and history.pending):
+                check_agent(history, self._agent.name, run.setup.session)
+            if lease.grant.was_paused:
+                run.resting.update(history.open_turns)
+            else:
+                self._recover(post)
             self._take_mail()
-            if isinstance(post, Send) and self._is_new(post) and (left := run.history.open_turn):
-                self._make_way(left)
             if post:
                 self._deliver(post)
             await self._until_rest()
@@ -68,6 +81,20 @@ class Driver:
         self.run.suspending = True
         self.run.notify()
 
+    def _recover(self, post: Post | None) -> None:
+        """After a crash or a suspend. A new message ends a turn that owes nobody anything."""
+        run, history = self.run, self.run.history
+        moves_on = isinstance(post, Send) and not history.message(post.token)
+        for turn in list(history.open_turns):
+            run.record(TurnReopened(path=turn.path))
+            is_owed = turn.turn.has_asked or history.tasks_of(turn) or self._has_effect_open(turn)
+            if moves_on and not is_owed:
+                run.stop(turn, MOVED_ON)
+
+    def _has_effect_open(self, record: CallRecord) -> bool:
+        below = self.run.history.unfinished_in(record)
+        return record.kind == "effect" or any(map(self._has_effect_open, below))
+
     async def _until_rest(self) -> None:
         run, lease, history = self.run, self.run.lease, self.run.history
         while lease.held:
@@ -78,10 +105,7 @@ class Driver:
                     return
             else:
                 self._take_mail()
-                self._launch()
-                if history.queue and (turn := history.open_turn) and not run.strands[turn].busy:
-                    self._make_way(turn)
-                    continue
+                self._schedule()
                 if not any(strand.busy for strand in run.strands.values()):
                     await lease.release(history.status)
                     continue
@@ -100,9 +124,8 @@ class Driver:
         finally:
             if run.lease.held:
                 untouched = run.lease.grant.was_paused and run.lease.length == self._length
-                unfinished = (run.history.open_turn or run.history.queue) and not untouched
                 with suppress(StoreError):
-                    status: StoredStatus = "interrupted" if unfinished else run.history.status
+                    status = "paused" if untouched else run.history.status_if_stopped
                     await run.lease.release(status, force=True)
 
     def _take_mail(self) -> None:
@@ -115,73 +138,99 @@ class Driver:
         if isinstance(post, Answer):
             if request := history.pending.get(post.request):
                 run.record(Answered(post, path=request.path))
+                run.untaken.add(request.id)
+                run.resting.clear()
                 run.wake(request.id)
         elif isinstance(post, Send):
-            if not self._is_new(post):
-                return
-            if history.turn and (history.open_turn or history.queue):
-                run.record(
-                    MessageQueued(post.prompt, post.token, post.media, path=history.turn.path)
-                )
-            else:
-                self._start_turn(post)
+            self._take_message(post)
         elif isinstance(post, Resume):
             self._reopen()
         else:
-            while history.background:
-                run.stop(next(iter(history.background.values())), CANCELLED)
-            end_leftovers(run.setup.session)
-            self._reopen()
-            while history.open_turn or history.queue:
-                turn = history.open_turn or self._start_turn(next(iter(history.queue.values())))
-                run.stop(turn, CANCELLED)
+            self._cancel()
+
+    def _take_message(self, sent: Send) -> None:
+        history = self.run.history
+        if history.message(sent.token):
+            return
+        if history.turn and (history.queue or self._has_busy_turn()):
+            self._give_up_stalled()
+            self.run.record(
+                MessageQueued(sent.prompt, sent.token, sent.media, path=history.turn.path)
+            )
+        else:
+            self._start_turn(sent)
+
+    def _cancel(self) -> None:
+        run, history = self.run, self.run.history
+        end_leftovers(run.setup.session)
+        self._reopen()
+        while history.background:
+            run.stop(next(iter(history.background.values())), CANCELLED)
+        while history.open_turns or history.queue:
+            if not history.open_turns:
+                self._start_turn(next(iter(history.queue.values())))
+            run.stop(history.open_turns[0], CANCELLED)
 
     def _reopen(self) -> None:
-        if turn := self.run.history.resumable_turn:
+        for turn in list(self.run.history.resumable):
             self.run.record(TurnReopened(path=turn.path))
+        self.run.resting.clear()
 
-    def _is_new(self, sent: Send) -> bool:
-        return sent.token not in self.run.history.turns and sent.token not in self.run.history.queue
+    def _give_up_stalled(self) -> None:
+        for turn in self.run.history.resumable:
+            self.run.close_below(turn, MOVED_ON)
 
-    def _start_turn(self, sent: Send) -> CallRecord:
-        path = f"turn.{len(self.run.history.turns) + 1}"
-        self.run.record(
-            TurnStarted(self._agent.name, sent.prompt, sent.token, sent.media, path=path)
+    def _start_turn(self, sent: Send) -> None:
+        run, path = self.run, f"turn.{len(self.run.history.turns) + 1}"
+        self._give_up_stalled()
+        free_thread(run)
+        salt = os.urandom(6).hex()
+        run.record(
+            TurnStarted(self._agent.name, sent.prompt, sent.token, sent.media, salt, path=path)
         )
-        return self.run.history.calls[path]
+        run.speaker = run.history.calls[path]
+
+    def _has_busy_turn(self) -> bool:
+        """Whether a turn can go on. Its background tasks do not hold a new message up."""
+        run = self.run
+        return bool(run.next_speakers) or any(
+            run.strands[turn].busy if turn in run.strands else turn not in run.resting
+            for turn in run.history.open_turns
+        )
+
+    def _schedule(self) -> None:
+        run, history = self.run, self.run.history
+        pass_thread(run)
+        self._launch()
+        if history.stalls:
+            self._end_stalled()
+        if history.queue and not self._has_busy_turn() and (message := history.next_message):
+            self._start_turn(message)
+            self._launch()
 
     def _launch(self) -> None:
-        history = self.run.history
-        if history.queue and not history.open_turn:
-            self._start_turn(next(iter(history.queue.values())))
-        turn = history.open_turn
-        if turn and turn not in self.run.strands:
-            self._check_agent()
-            self.run.start(turn, partial(self._take_turn, turn))
+        run, history = self.run, self.run.history
+        for turn in history.open_turns:
+            if turn not in run.strands and turn not in run.resting:
+                if turn.tool != self._agent.name:
+                    check_agent(history, self._agent.name, run.setup.session)
+                if history.stall_in(turn):
+                    run.record(TurnReopened(path=turn.path))
+                run.start(turn, partial(self._take_turn, turn))
 
-    def _check_agent(self) -> None:
-        """Another agent would find none of the open calls' tools, and so would close them all."""
-        turn = self.run.history.open_turn
-        if turn and turn.tool != self._agent.name:
-            raise ConfigError(
-                f"Session {self.run.setup.session} is in the middle of a turn of the agent "
-                f"{turn.tool!r}, not {self._agent.name!r}. Open it with that agent."
-            )
+    def _end_stalled(self) -> None:
+        """A turn that has stalled says so once the rest of it has come to a stop."""
+        run, history = self.run, self.run.history
+        for turn in list(history.open_turns):
+            own = [record for record in run.strands if record.root is turn]
+            is_going = any(run.strands[record].busy for record in own) or history.pending_in(turn)
+            if not is_going and (outcome := history.stall_in(turn)):
+                for record in own:
+                    run.leave(record)
+                if turn in run.next_speakers:
+                    run.next_speakers.remove(turn)
+                run.record(TurnFinished(outcome, resumable=True, path=turn.path))
 
     async def _take_turn(self, turn: CallRecord, strand: Strand) -> None:
         ctx: Context = Context(self.run, strand, turn, self._agent)
         await settle(ctx, self._agent.take_turn(ctx, turn.turn.message.prompt, 0))
-
-    def _make_way(self, turn: CallRecord) -> None:
-        """For a new message. A turn that has answered, and only waits on its tasks, is done."""
-        history = self.run.history
-        last = history.main.messages[-1] if turn.brief else None
-        if (
-            history.background
-            and isinstance(last, Reply)
-            and not last.calls
-            and not self._agent.output
-        ):
-            self.run.stop(turn, WITHDRAWN, Outcome(last.text))
-        else:
-            self.run.stop(turn, WITHDRAWN)

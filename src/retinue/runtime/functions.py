@@ -21,9 +21,12 @@ from typing import (
     overload,
 )
 
-from retinue.errors import ConfigError
+from msgspec import DecodeError
+from msgspec.json import decode
+
+from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
-from retinue.messages import Media, well_formed
+from retinue.messages import Media, as_text, well_formed
 from retinue.runtime.context import Context
 from retinue.runtime.fields import Parameter
 from retinue.runtime.tool import Tool, Toolset
@@ -97,6 +100,29 @@ class FunctionTool(Tool, Generic[P, R]):
             annotation = self._source.__annotations__["return"]
             return Shape(evaluate(annotation, self._source.__globals__, self.name), self.name)
         return None
+
+    def read_result(self, text: str) -> Outcome:
+        shape = self.returns
+        kind = shape.schema.get("type") if shape else None
+        if kind == "null":
+            return Outcome(None, note=text)
+        readings: list[Any] = [text]
+        if kind != "string":
+            with suppress(DecodeError, RecursionError):
+                readings.insert(0, decode(text))
+        problems = []
+        for value in readings:
+            try:
+                if shape:
+                    shape.load(value)
+                return Outcome(value)
+            except ToolError as error:
+                problems.append(error)
+        assert shape
+        raise ToolError(
+            f"That is not a result of {self.name}: {problems[0]}. Give JSON that fits "
+            f"{as_text(shape.schema)}."
+        )
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         if self._context_name:

@@ -1,12 +1,9 @@
 """Guards against a model that repeats itself or does not stop."""
 
-from hashlib import blake2b
-
-import msgspec
 from msgspec.structs import replace
 
-from retinue.errors import LimitReached, ToolError
-from retinue.events import Claimed, Outcome
+from retinue.errors import LimitReached
+from retinue.events import Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
@@ -22,7 +19,9 @@ class Repeats(Hook):
     """Refuses a call that gave the same result three times running, and asks for the answer."""
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        if call.tool.polling or ctx.record.kind or not _is_stuck(ctx):
+        record = ctx.record
+        is_new = record.call and not (record.kind or record.background)
+        if call.tool.polling or not is_new or not _is_stuck(ctx):
             return await proceed(ctx, call)
         return Outcome(
             status="refused",
@@ -31,7 +30,7 @@ class Repeats(Hook):
         )
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        steps = ctx.thread.steps
+        steps = ctx.progress.steps
         if steps and not request.aside and _all_refused(steps[-1]):
             if len(steps) >= REFUSALS and all(map(_all_refused, steps[-REFUSALS:])):
                 raise LimitReached(f"{ctx.agent.name} kept repeating a call and gave no answer.")
@@ -57,7 +56,7 @@ class MaxTurns(Hook):
 
 
 def _steps(ctx: Context) -> int:
-    return len(ctx.thread.steps) + ctx.thread.forgotten_steps
+    return len(ctx.progress.steps) + ctx.progress.forgotten_steps
 
 
 def _used_up(ctx: Context) -> str:
@@ -69,7 +68,7 @@ def _all_refused(step: list[CallRecord]) -> bool:
 
 
 def _is_stuck(ctx: Context) -> bool:
-    record, steps = ctx.record, ctx.thread.steps
+    record, steps = ctx.record, ctx.progress.steps
     results: list[Outcome] = []
     for back in range(len(steps) - 2, -1, -1):
         same = [
@@ -84,43 +83,3 @@ def _is_stuck(ctx: Context) -> bool:
     if not results or results[0].status == "refused":
         return bool(results)
     return results[:SAME_RESULTS].count(results[0]) == SAME_RESULTS
-
-
-class Once(Hook):
-    """An identical call in the same user turn waits for the first, and shares its outcome."""
-
-    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        first = claim(ctx, call) if call.tool.once else ctx.record
-        if first is ctx.record:
-            return await proceed(ctx, call)
-        if ctx.path.startswith(f"{first.path}/"):
-            raise ToolError(f"Not run: you are inside this same call of {call.tool.name}.")
-        while first.outcome is None:
-            await ctx.wait(first.path)
-        note = "This exact call was already made in this turn, so it was not repeated. Its outcome:"
-        return replace(first.outcome, note=f"{note} {first.outcome.note}".strip())
-
-
-def claim(ctx: Context, call: Call) -> CallRecord:
-    """The turn's first call with these values. Stored, since a resume may run in any order."""
-    key, claims = _identity(call), ctx.record.turn.claims
-    if key not in claims:
-        ctx.run.record(Claimed(key, path=ctx.path))
-    return ctx.run.history.calls[claims[key]]
-
-
-def would_repeat(ctx: Context, call: Call) -> bool:
-    """Whether another call of this turn has run with these values, or still may."""
-    key = _identity(call)
-    first = ctx.run.history.calls.get(ctx.record.turn.claims.get(key, ""))
-    if first is None or first is ctx.record:
-        return False
-    if first.started_with is None:
-        return first.outcome is None
-    return _identity(Call(call.tool, first.started_with)) == key
-
-
-def _identity(call: Call) -> str:
-    values = call.tool.shape.canonical(call.values, call.arguments)
-    data = msgspec.json.encode([call.tool.name, values], order="sorted")
-    return blake2b(data, digest_size=12).hexdigest()

@@ -4,9 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from msgspec.structs import replace
+
+from retinue.errors import ToolError
 from retinue.events import Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
+from retinue.runtime.names import choices
 from retinue.runtime.tool import Call
 
 if TYPE_CHECKING:
@@ -23,6 +27,11 @@ class Hook:
 
     When a session resumes, the hooks of each unfinished call are entered again from the top.
     """
+
+    unattended: bool = False
+    """Nobody is there to answer below it, so each question is declined at once."""
+    follows_thread: bool = False
+    """It acts on what a conversation has gained, so it stays whoever is handed that."""
 
     async def turn(self, ctx: "Context", prompt: str, proceed: NextTurn) -> Outcome:
         return await proceed(ctx, prompt)
@@ -58,16 +67,44 @@ class Chain:
         return [hook for hook in self._hooks if isinstance(hook, kind)]
 
     def plus(self, hooks: Sequence[Hook]) -> "Chain":
-        added = [hook for hook in dict.fromkeys(hooks) if hook not in self._hooks]
+        known = set(map(id, self._hooks))  # By identity: a dataclass may not hash, or be equal.
+        added = list({id(hook): hook for hook in hooks if id(hook) not in known}.values())
         return Chain([*self._hooks, *added], self._guards, self._ends) if added else self
 
 
 def _compose(hooks: Sequence[Hook], point: str, proceed: Any) -> Any:
     for hook in reversed(hooks):
         if getattr(type(hook), point) is not getattr(Hook, point):
-            proceed = partial(_layer, getattr(hook, point), proceed)
+            layer = _turn_layer if point == "turn" else _layer
+            proceed = partial(layer, getattr(hook, point), proceed)
     return proceed
 
 
 def _layer(wrapper: Callable[..., Any], proceed: Any, ctx: "Context", subject: Any) -> Any:
     return wrapper(ctx, subject, proceed)
+
+
+async def _turn_layer(
+    wrapper: Callable[..., Any], proceed: NextTurn, ctx: "Context", prompt: str
+) -> Any:
+    """A hook that names the next speaker leaves the answer as it is.
+
+    It also reaches sub-agents, whose own conversations have no such speaker. There it says nothing.
+    """
+    inner: Outcome | None = None
+
+    async def watched(ctx: "Context", prompt: str) -> Outcome:
+        nonlocal inner
+        inner = await proceed(ctx, prompt)
+        return inner
+
+    outcome = await wrapper(ctx, prompt, watched)
+    if outcome is inner or not (isinstance(outcome, Outcome) and outcome.speaker):
+        return outcome
+    speakers = ctx.scope["speakers"] if ctx.scope.get("floor") == ctx.path else ()
+    if outcome.speaker == ctx.agent.name or (ctx.record.parent and outcome.speaker not in speakers):
+        return inner or await proceed(ctx, prompt)
+    if outcome.speaker not in speakers:
+        known = choices(outcome.speaker, speakers)
+        raise ToolError(f"There is no agent {outcome.speaker} to speak next. {known}")
+    return replace(inner, speaker=outcome.speaker) if inner and outcome.value == "" else outcome

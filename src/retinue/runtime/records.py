@@ -1,10 +1,18 @@
 """What the fold builds: threads, turns and calls."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from retinue.events import Answer, Outcome, Request, Send, Status
-from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage
+from retinue.messages import Json, Message, Reply, ToolCall, Usage
+
+
+class Change(NamedTuple):
+    """One key of the state, as JSON before and after. None means that it is absent."""
+
+    key: str
+    before: bytes | None
+    after: bytes | None
 
 
 @dataclass(slots=True, eq=False)
@@ -12,12 +20,6 @@ class Thread:
     """One conversation."""
 
     messages: list[Message] = field(default_factory=list)
-    steps: "list[list[CallRecord]]" = field(default_factory=list)
-    """The calls of each reply since the last task or transfer."""
-    forgotten_steps: int = 0
-    """Those that compaction took out of `steps`."""
-    unanswered: int = 0
-    corrections: int = 0
     speaker: str = ""
     """The last agent to reply."""
     prefixes: dict[str, int] = field(default_factory=dict)
@@ -27,15 +29,29 @@ class Thread:
     """Those that were started from it, by id."""
     measured: int = 0
     """Replies before this place were made on a longer thread, so their usage tells nothing."""
+    writer: "CallRecord | None" = None
+    """The call that last added to it."""
 
-    def partial_text(self) -> str:
-        """What the agent last said about its present task."""
-        for message in reversed(self.messages):
-            if isinstance(message, UserMessage) and not self.corrections:
-                break
-            if isinstance(message, Reply) and message.text:
-                return message.text
-        return ""
+
+@dataclass(slots=True, eq=False)
+class Progress:
+    """How far an agent has got with its task. Several turns can be open on one thread."""
+
+    steps: "list[list[CallRecord]]" = field(default_factory=list)
+    """The calls of each reply since the task or the last transfer."""
+    forgotten_steps: int = 0
+    """Those that compaction took out of `steps`."""
+    unanswered: int = 0
+    """The calls of the last step that have no result yet."""
+    corrections: int = 0
+    due: bool = False
+    """It has been given something that the model has not replied to."""
+    answer: Reply | None = None
+    """The last reply, if that made no calls and nothing has come since."""
+    replacement: str | None = None
+    """What stands in the thread in place of the answer."""
+    said: str = ""
+    """What the agent last said about the task."""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,10 +59,15 @@ class Turn:
     """A user's message and all that is spent on it."""
 
     message: Send
+    salt: str
+    began: int
+    """The number of its first event."""
     agents: int = 0
     requests: int = 0
     seconds: float = 0
     """Spent running, which leaves pauses out."""
+    clock: float = 0
+    """The time up to which `seconds` has been counted."""
     usage: dict[str, Usage] = field(default_factory=dict)
     """By agent."""
     spent: list[tuple[str, str, Usage]] = field(default_factory=list)
@@ -57,7 +78,9 @@ class Turn:
     claims: dict[str, str] = field(default_factory=dict)
     grants: tuple[str, ...] = ()
     denied: "list[CallRecord]" = field(default_factory=list)
-    resumable: bool = False
+    declined: list[Request] = field(default_factory=list)
+    """The questions that nobody could be asked."""
+    has_asked: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -76,12 +99,21 @@ class CallRecord:
     """The arguments after hooks and the operator's edits."""
     starts: int = 0
     outcome: Outcome | None = None
+    ended: int = 0
+    """The number of the event that finished it."""
+    changes: dict[str, list[Change]] | None = None
+    """What its code has stored in the state, by stage, while it is unfinished."""
     task_id: str = ""
     background: bool = False
     starter: str = ""
     """For a task, the agent that started it."""
+    owner: "CallRecord | None" = None
+    """For a task, the agent's call that waits for it."""
+    placeholder: str = ""
+    """For a deferred call, what the model was told in place of its result."""
     # The rest is for calls that make calls.
     thread: Thread | None = None
+    progress: Progress | None = None
     agent: str = ""
     brief: str | None = None
     instructions: dict[str, str] | None = None
@@ -105,10 +137,24 @@ class CallRecord:
 
     def nearest_thread(self) -> Thread:
         """Its own conversation, or else that of the agent above it."""
-        if self.thread is None and self.parent:
-            return self.parent.nearest_thread()
-        assert self.thread
-        return self.thread
+        thread = self.nearest_agent().thread
+        assert thread
+        return thread
+
+    def nearest_agent(self) -> "CallRecord":
+        """Itself, or else the call above it that has a conversation."""
+        return self.parent.nearest_agent() if self.thread is None and self.parent else self
+
+    @property
+    def root(self) -> "CallRecord":
+        """The turn that waits for it."""
+        above = self.owner or self.parent
+        return above.root if above else self
+
+    def is_within(self, other: "CallRecord") -> bool:
+        """Whether it is that call, or one that the call waits for."""
+        above = self.owner or self.parent
+        return self is other or bool(above and above.is_within(other))
 
     def cut_short(self, status: Literal["failed", "limited", "cancelled"], why: str) -> Outcome:
         """A truthful end: its partial text, and what it did all the same, lest that be redone."""
@@ -117,8 +163,7 @@ class CallRecord:
             why += f" It had already called {done}."
         if self.thread and "remark" in self.thread.marks:
             why += f" {self.thread.marks['remark']}"
-        partial = self.thread.partial_text() if self.thread and self.brief else ""
-        return Outcome(partial, status, why)
+        return Outcome(self.progress.said if self.progress else "", status, why)
 
     @property
     def fate(self) -> str:

@@ -1,48 +1,95 @@
 """One model request: within the limits, streamed to listeners, and stored before it is acted on."""
 
 import time
+from typing import cast
 
 from msgspec.structs import replace
 
-from retinue.errors import LimitReached
-from retinue.events import Event, ModelReplied, ReasoningDelta, Retrying, Spent, TextDelta
-from retinue.messages import Reply
+from retinue.errors import LimitReached, ModelError
+from retinue.events import Event, ModelReplied, ReasoningDelta, Retrying, TextDelta
+from retinue.messages import Reply, Usage
 from retinue.models import ModelRequest
 from retinue.runtime.calls import hold_if_stopping
 from retinue.runtime.context import Context
+from retinue.runtime.folds import REQUEST_STAGE
+from retinue.runtime.hooks import NextRequest
 
 
 async def ask_model(ctx: Context, request: ModelRequest) -> None:
-    run = ctx.run
-    reply = await ctx.hooks.model(ctx, request)
-    if ctx.record.outcome:
-        await hold_if_stopping(ctx)
-    if not isinstance(reply, Reply):
-        raise TypeError(f"a model or hook returned {type(reply).__name__}, not a Reply")
-    ctx.save_state()
-    run.record(ModelReplied(replace(reply, agent=ctx.agent.name), path=ctx.path))
+    run, before = ctx.run, ctx.begin_stage(REQUEST_STAGE)
+    ctx.has_paid = False
+    try:
+        reply = await ctx.hooks.model(ctx, request)
+        if ctx.record.outcome:
+            await hold_if_stopping(ctx)
+        if not isinstance(reply, Reply):
+            raise TypeError(f"a model or hook returned {type(reply).__name__}, not a Reply")
+        ctx.checkpoint(is_repeat=False)
+        if reply.stop == "refusal" and reply.calls:
+            reply = replace(reply, calls=(), opaque=None)
+        paid = ctx.replies[-1] if ctx.replies else reply  # Whatever hooks have made of it.
+        usage = Usage() if ctx.has_paid and not ctx.replies else paid.usage
+        reply = replace(reply, agent=ctx.agent.name, usage=usage, model=paid.model)
+        run.record(ModelReplied(reply, path=ctx.path))
+        if ctx.replies:
+            ctx.replies = ctx.replies[:-1]
+            run.uncounted[ctx.record.turn] -= 1
+    finally:
+        if ctx.replies and run.lease.held:
+            ctx.store_usage()
+        ctx.return_to(before)
     await run.lease.commit()
 
 
 async def ask_aside(ctx: Context, request: ModelRequest) -> Reply:
     """A request that is not part of the conversation. It counts against the limits all the same."""
-    reply = await ctx.hooks.model(ctx, replace(request, aside=True))
-    ctx.run.record(Spent(ctx.agent.name, reply.model, reply.usage, path=ctx.path))
-    return reply
+    try:
+        return await ctx.hooks.model(ctx, replace(request, aside=True))
+    finally:
+        if ctx.run.lease.held:
+            ctx.store_usage()
+
+
+async def try_request(
+    ctx: Context, request: ModelRequest, proceed: NextRequest
+) -> tuple[Reply | None, ModelError | None]:
+    """For a model hook that mends requests: the reply, the provider's error, or both."""
+    ctx.refusal = None
+    try:
+        return await proceed(ctx, request), ctx.refusal
+    except ModelError as error:
+        return None, error
+
+
+def reply_or_raise(reply: Reply | None, error: ModelError | None) -> Reply:
+    if reply is None and error:
+        raise error
+    return cast(Reply, reply)
 
 
 async def send(ctx: Context, request: ModelRequest) -> Reply:
-    """The innermost model hook."""
+    """The innermost model hook. Every request counts, however many a hook makes."""
     run, turn, limit = ctx.run, ctx.record.turn, ctx.run.setup.limits.requests
     async with run.request_slots:
         await hold_if_stopping(ctx)
-        if turn.requests + run.requests_in_flight >= limit:
-            raise LimitReached(f"The turn has used its {limit} model requests (limit: requests).")
-        run.requests_in_flight += 1
+        if turn.requests + run.uncounted[turn] >= limit:
+            used = f"The turn has used its {limit} model requests (limit: requests)."
+            raise LimitReached(used, shared=True)
+        run.uncounted[turn] += 1
         try:
-            return await ctx.model.reply(request, _Deltas(ctx, not request.aside))
-        finally:
-            run.requests_in_flight -= 1
+            reply = await ctx.model.reply(request, _Deltas(ctx, not request.aside))
+            if not isinstance(reply, Reply):
+                raise TypeError(f"a model returned {type(reply).__name__}, not a Reply")
+        except BaseException as error:
+            run.uncounted[turn] -= 1
+            if isinstance(error, ModelError) and not request.aside:
+                ctx.refusal = error
+            raise
+        ctx.replies += (reply,)
+        if not request.aside:
+            ctx.has_paid = True
+            ctx.refusal = None
+        return reply
 
 
 class _Deltas:

@@ -2,17 +2,21 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from retinue.events import CallFinished, Event, Outcome, TurnFinished
+from retinue.errors import CallFailed
+from retinue.events import AnswerRejected, CallFinished, Event, Outcome, TurnFinished
 from retinue.journal import Lease
 from retinue.models import Models
 from retinue.runtime.history import History
 from retinue.runtime.hooks import Chain
 from retinue.runtime.limits import Limits
-from retinue.runtime.records import CallRecord
+from retinue.runtime.records import CallRecord, Turn
+from retinue.runtime.state import State
 
 Listener = Callable[[Event], None]
 
@@ -71,26 +75,79 @@ class Strand:
             self._run.notify()
 
 
+class Activity:
+    """Code that keeps its strand busy, except while it waits for a child or an answer."""
+
+    __slots__ = ("_blockers", "_waiter", "strand")
+
+    def __init__(self, strand: Strand, waiter: "Activity | None" = None) -> None:
+        self.strand = strand
+        self._waiter = waiter
+        self._blockers = 0
+        if waiter:
+            strand.busy += 1
+            waiter.block()
+
+    def close(self) -> None:
+        if self._waiter:
+            self._waiter.unblock()
+        self.strand.idle()
+
+    def block(self) -> None:
+        self._blockers += 1
+        if self._blockers == 1:
+            self.strand.idle()
+
+    def unblock(self) -> None:
+        self._blockers -= 1
+        if not self._blockers:
+            self.strand.busy += 1
+
+
+class Stalled(CallFailed):
+    """A call stopped for a cause that may pass. It stays open, as do the calls above it."""
+
+    def __init__(self, outcome: Outcome, cause: str, partial: Any = None) -> None:
+        super().__init__(outcome.text, outcome.status)
+        self.outcome = outcome
+        self.cause = cause
+        self.partial = partial
+        """What the flow that raises it has to show so far."""
+
+
 class Run:
+    """One holding of a session's lease."""
+
     def __init__(self, setup: Setup, lease: Lease, history: History) -> None:
         self.setup, self.lease, self.history = setup, lease, history
         self.request_slots = asyncio.Semaphore(setup.limits.concurrent_requests)
         self.tool_slots = asyncio.Semaphore(setup.limits.concurrent_tools)
-        self.requests_in_flight = 0
+        self.uncounted: Counter[Turn] = Counter()
+        """Model requests that have begun, and whose usage is not yet stored."""
         self.effects_in_flight = 0
         self.suspending = False
         self.strands: dict[CallRecord, Strand] = {}
+        self.speaker = history.main.writer
+        """The turn that may add to the main thread."""
+        self.next_speakers: list[CallRecord] = []
+        self.resting: set[CallRecord] = set()
+        """Open turns that are not entered, since nothing has happened that they could act on."""
+        self.untaken: set[str] = set()
+        """The requests whose answers have come, and have not yet reached their calls."""
         self.stopped: list[asyncio.Task[None]] = []
         self.failure: BaseException | None = None
         self._sleepers: dict[str, list[Callable[[], None]]] = {}
         self._change: asyncio.Future[None] | None = None
         lease.on_change = self.notify
 
+    @cached_property
+    def state(self) -> State:
+        return State(self.history, self.record)
+
     def record(self, event: Event) -> None:
         """Append an event and fold it. It is stored at the next commit."""
         event.time = time.time()
-        self.lease.append(event)
-        self.history.apply(event)
+        self.history.apply(self.lease.append(event))
         for listener in self.setup.listeners:
             listener(event)
 
@@ -101,39 +158,41 @@ class Run:
         async def follow() -> None:
             try:
                 await work(strand)
+            except Stalled:
+                if self.strands.get(record) is strand and record.parent is None:
+                    self.resting.add(record)
             except BaseException as error:
-                if record in self.strands and not self.suspending:
+                if self.strands.get(record) is strand and not self.suspending:
                     self.failure = error
             finally:
-                self.strands.pop(record, None)
+                if self.strands.get(record) is strand:
+                    del self.strands[record]
                 self.notify()
 
         strand.task = asyncio.create_task(follow())
 
-    def stop(self, record: CallRecord, why: str, outcome: Outcome | None = None) -> None:
-        """End a turn or a background call from outside."""
+    def leave(self, record: CallRecord) -> None:
+        """Drop a strand, and store nothing. Its call is entered again by ordinary recovery."""
         if strand := self.strands.pop(record, None):
             strand.task.cancel()
-            self.stopped.append(strand.task)
-        if outcome:
-            self.finish(record, outcome)
-        elif record.outcome is None:
+            self.stopped = [task for task in self.stopped if not task.done()] + [strand.task]
+
+    def stop(self, record: CallRecord, why: str) -> None:
+        """End a turn or a background call from outside."""
+        self.leave(record)
+        if record.outcome is None:
             self.close(record, why)
         if record.parent:
             end_leftovers(self.setup.session, f"{record.path}/")
 
-    def finish(self, record: CallRecord, outcome: Outcome, *, resumable: bool = False) -> None:
+    def finish(self, record: CallRecord, outcome: Outcome, *, unknown: bool = False) -> None:
         """End a call, and any below it that are still open, so that every call has a result."""
-        if record.open_calls:
-            for child in list(record.open_calls.values()):
-                self.close(child, "the call that made it ended")
+        if record.open_calls or self.history.background:
+            self.close_below(record, "the call that made it ended")
         if record.parent:
-            for task in list(record.thread.tasks.values()) if record.thread else ():
-                if task.outcome is None:  # Only the main thread lasts to take a task's result.
-                    self.stop(task, "the agent that started it ended")
-            self.record(CallFinished(record.tool, outcome, path=record.path))
+            self.record(CallFinished(record.tool, outcome, unknown, path=record.path))
         else:
-            self.record(TurnFinished(outcome, resumable, path=record.path))
+            self.record(TurnFinished(outcome, path=record.path))
         if self._sleepers:
             self.wake(record.path)
             if record.background:
@@ -141,15 +200,29 @@ class Run:
 
     def close(self, record: CallRecord, why: str) -> None:
         """End a call that will not be entered again, saying truly how far it got."""
-        for child in list((record.open_calls or {}).values()):
-            self.close(child, why)
+        self.close_below(record, why)
         if record.kind == "effect":
             note = f"Outcome unknown: it had started when {why}. It may have taken effect."
             self.finish(record, Outcome(status="unknown", note=note))
+        elif record.parent and record in self.history.stalls:
+            self.finish(record, self.history.stalls[record])
         elif record.kind is None:
             self.finish(record, Outcome(status="cancelled", note=f"Not run: {why}."))
         else:
             self.finish(record, record.cut_short("cancelled", f"Stopped before its end: {why}."))
+
+    def close_below(self, record: CallRecord, why: str) -> None:
+        for child in self.history.unfinished_in(record):
+            if child.background:
+                self.stop(child, why)
+            else:
+                self.close(child, why)
+
+    def reject(self, request: str, reason: str) -> None:
+        """Open a request again, since its answer cannot be acted on."""
+        self.untaken.discard(request)
+        path = self.history.askings[request].request.path
+        self.record(AnswerRejected(request, reason, path=path))
 
     def sleep_until(self, key: str, wake: Callable[[], None]) -> None:
         self._sleepers.setdefault(key, []).append(wake)

@@ -10,7 +10,7 @@ from msgspec.json import encode
 
 from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
-from retinue.messages import Json
+from retinue.messages import Json, json_copy
 from retinue.models import ToolSpec
 from retinue.models.base import Stakes
 from retinue.runtime.names import choices, legal_name
@@ -65,6 +65,13 @@ class Tool(ABC):
     @abstractmethod
     async def run(self, ctx: "Context", values: Any) -> Outcome: ...
 
+    def read_result(self, text: str) -> Outcome:
+        """The outcome that an operator has typed in, for a caller that needs its value.
+
+        Raises `ToolError` if the tool could not have given it.
+        """
+        return Outcome(text)
+
     def narrowed(self, specifiers: Sequence[str]) -> "Tool | None":
         """The tool as `Name(specifier)` in a file limits it; None if it has no such notion."""
         return None
@@ -87,6 +94,10 @@ class Toolset(ABC):
 
     def hooks(self) -> "Sequence[Hook]":
         return ()
+
+    def task_tool(self, name: str) -> Tool | None:
+        """The tool of a background call that it made, with which to start that again."""
+        return None
 
     def narrowed(self, specifiers: Sequence[str]) -> "Toolset | None":
         return None
@@ -173,6 +184,9 @@ class Toolbox:
         if tool is None:
             tool = Unusable(name, f"You have no tool named {name}. {choices(name, self._offered)}")
         elif arguments is None:
-            reason = f"The arguments for {name} are not a complete JSON object. Send them again."
+            reason = (
+                f"Not run: the arguments for {name} are not a complete JSON object, or the reply "
+                "was cut off. Send them again."
+            )
             tool = Unusable(tool.name, reason)
-        return Call(tool, arguments or {})
+        return Call(tool, json_copy(arguments or {}))

@@ -169,7 +169,7 @@ class _Handler(RequestHandler):
             is_queued = await self._is_queued(session.id)
             if is_queued and not message.context_id:  # The context is named after this message.
                 return _task_id(session.id, 1), None
-            if history.open_turn or is_queued or "~" in session.id:
+            if history.open_turns or is_queued or "~" in session.id:
                 raise errors.InvalidParamsError("That context cannot take a new task now.")
             task_id = _task_id(session.id, len(history.turns) + 1)
             action = session.send(text, key=key)
@@ -230,7 +230,7 @@ class _Handler(RequestHandler):
                 raise
         if (turn := history.calls.get(f"turn.{number or 1}")) is None or turn.parent:
             is_next = task_id == _task_id(session, len(history.turns) + 1)
-            if not (is_queued and is_next and not history.open_turn):
+            if not (is_queued and is_next and not history.open_turns):
                 raise errors.TaskNotFoundError
             return types.Task(id=task_id, context_id=session, status={"state": _WORKING})
         result = result_of(session, history, turn)

@@ -30,7 +30,7 @@ Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=200)]
 Position = Annotated[int, Header(alias="Last-Event-ID", ge=0, le=2**40)]
 _STATUSES = (
     (errors.UnknownSession | errors.UnknownRequest, 404),
-    (errors.AlreadyAnswered, 409),
+    (errors.AlreadyAnswered | errors.KeyReused, 409),
     (errors.ConfigError | errors.RequestError, 422),
     (Exception, 503),
 )
@@ -93,14 +93,12 @@ def _add_actions(app: FastAPI, site: Site) -> None:
         session: Session[Any], prompt: str, key: str | None, wait: bool
     ) -> Response:
         with suppress(errors.UnknownSession):
-            for event in await session.events() if key else ():
-                if isinstance(event, TurnStarted | MessageQueued) and event.token == key:
-                    if event.prompt != well_formed(prompt):
-                        raise HTTPException(
-                            409, "That key came with another prompt. Use a new one."
-                        )
-                    if not wait:
-                        return _json({"session": session.id}, 202)
+            for event in await session.events() if key and not wait else ():
+                is_repeat = isinstance(event, TurnStarted | MessageQueued) and (
+                    (event.token, event.prompt) == (key, well_formed(prompt))
+                )
+                if is_repeat:  # It stores nothing, so there is nothing to wait for.
+                    return _json({"session": session.id}, 202)
         return await carry_out(session, session.send(prompt, key=key), wait)
 
     @app.post("/api/sessions", status_code=202)
@@ -173,8 +171,7 @@ def _add_views(app: FastAPI, site: Site) -> None:
         return _json(
             [
                 asdict(request) | {"session": info.id, "title": info.title}
-                for info, request in await site.host.requests()
-                if site.has(info)
+                for info, request in await site.host.requests(where=site.has)
             ]
         )
 

@@ -286,6 +286,8 @@ class _Reader(FunctionTool[..., str], Governed):
 class _Disallowed(Hook):
     """Puts each call, and all below it, under the `disallowedTools` of the active skills."""
 
+    follows_thread = True
+
     def __init__(self, by_mark: Mapping[str, Permissions]) -> None:
         self._by_mark = by_mark
 

@@ -85,6 +85,7 @@ class CommandHooks(Hook):
                 f"{source}: hooks of these kinds are ignored: {', '.join(sorted(skipped))}."
             )
         self._groups, self._folder, self._mark = groups, folder, mark
+        self.follows_thread = bool(mark)
         self._variables = {"CLAUDE_PROJECT_DIR": folder, **(variables or {})}
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:

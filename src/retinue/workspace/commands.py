@@ -73,9 +73,11 @@ class Bash(WorkspaceTool):
         status = await process.wait(seconds)
         note = f"Exit status {status}." if status else ""
         if status is None:
-            note = f"It timed out after {seconds:g} s, and was killed."
+            note = f"It timed out after {seconds:g} s, and was killed. It may have taken effect."
         note = f"{note} {_tripwire_note(tripwire)}".strip()
         output = process.take_output().rstrip("\n")
+        if status is None:
+            return Outcome(output, "unknown", note)
         return Outcome(
             output or ("" if note else "(no output)"), "failed" if note else "done", note
         )

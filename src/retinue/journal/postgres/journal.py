@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary, finalize
 
 import msgspec
 
-from retinue.errors import StoreError
 from retinue.events import Event, Post, Send
 from retinue.journal.base import (
     TITLE,
@@ -23,12 +22,11 @@ from retinue.journal.base import (
     SessionInfo,
     StoredStatus,
     Write,
-    decode_events,
     decode_info,
-    decode_post,
-    encode,
+    renews_origin,
     unknown_session,
 )
+from retinue.journal.codec import Cursor, decode_events, decode_post, encode
 from retinue.journal.postgres.link import Db, Link
 from retinue.journal.postgres.notices import CHANNEL, notices
 
@@ -106,7 +104,7 @@ class PostgresJournal(Journal):
             return journal
 
     async def acquire(
-        self, session: str, profile: Profile, after: int, post: Post | None
+        self, session: str, profile: Profile, after: Cursor, post: Post | None
     ) -> tuple[Grant | None, list[Event], Mail]:
         grant: Grant | None = None
 
@@ -140,7 +138,7 @@ class PostgresJournal(Journal):
             raise
 
     async def submit(
-        self, session: str, profile: Profile, after: int, post: Post | None, queue: str
+        self, session: str, profile: Profile, after: Cursor, post: Post | None, queue: str
     ) -> None:
         """Leave a post, and the session's unfinished work, to the workers of a queue."""
 
@@ -217,8 +215,15 @@ class PostgresJournal(Journal):
     def watch(self, session: str, hear: Hearer) -> AbstractContextManager[None]:
         return self._link.watchers.watch(session, hear)
 
-    async def read(self, session: str, owner: str | None, after: int) -> list[Event]:
+    async def read(self, session: str, owner: str | None, after: Cursor) -> list[Event]:
         return await self._link.run(lambda db: self._read(db, session, owner, after))
+
+    async def posts(self, session: str) -> list[Post]:
+        def work(db: Db) -> list[Post]:
+            ((key,),) = self._find(db, "SELECT key FROM retinue.sessions", session, None)
+            return [post for _, post in _mail(db, [key]).get(key, [])]
+
+        return await self._link.run(work)
 
     async def info(self, session: str, owner: str | None) -> SessionInfo:
         return _info((await self._link.run(lambda db: self._find(db, INFO, session, owner)))[0])
@@ -265,15 +270,12 @@ class PostgresJournal(Journal):
 
         return await self._link.run(work)
 
-    async def delete(self, session: str) -> None:
-        def work(db: Db) -> None:
-            with db.transaction():
-                row = self._enter(db, session, Profile(""), 0, None)
-                if row.held:
-                    raise StoreError(f"Session {session} is running. Cancel it, then delete it.")
-                db.execute("DELETE FROM retinue.sessions WHERE key = %s", (row.key,))
-
-        await self._link.run(work)
+    async def delete(self, session: str, owner: str | None) -> None:
+        select = "SELECT key FROM retinue.sessions"
+        ((key,),) = await self._link.run(lambda db: self._find(db, select, session, owner))
+        await self._link.run(
+            lambda db: db.execute("DELETE FROM retinue.sessions WHERE key = %s", (key,))
+        )
 
     async def prune(self, before: float) -> int:
         query = f"""
@@ -285,9 +287,11 @@ class PostgresJournal(Journal):
             total += count
         return total
 
-    def _enter(self, db: Db, session: str, profile: Profile, after: int, post: Post | None) -> _Row:
+    def _enter(
+        self, db: Db, session: str, profile: Profile, after: Cursor, post: Post | None
+    ) -> _Row:
         """Lock a session's row. A message creates the session, or brings its origin up to date."""
-        if isinstance(post, Send) and not after:
+        if isinstance(post, Send) and not after.seq:
             db.execute(
                 "INSERT INTO retinue.sessions (id, owner, status, length, title, profile, created, "
                 "updated) VALUES (%s, %s, 'interrupted', 0, %s, %s, now(), now()) "
@@ -296,7 +300,11 @@ class PostgresJournal(Journal):
             )
         select = f"SELECT key, status, {HELD}, profile, epoch FROM retinue.sessions"
         row = _Row(*self._find(db, select, session, profile.owner, "FOR UPDATE")[0])
-        if isinstance(post, Send) and profile.origin:
+        if after.time is not None:  # Before anything is posted to what may be another session.
+            query = "SELECT body FROM retinue.events WHERE key = %s AND seq = %s"
+            last = db.execute(query, (row.key, after.seq), binary=True)
+            decode_events(session, [body for (body,) in last], after, 0)
+        if renews_origin(profile, post, row.held):
             stored = msgspec.json.decode(row.profile)
             if stored["origin"] != profile.origin:
                 db.execute(
@@ -305,12 +313,12 @@ class PostgresJournal(Journal):
                 )
         return row
 
-    def _read(self, db: Db, session: str, owner: str | None, after: int) -> list[Event]:
+    def _read(self, db: Db, session: str, owner: str | None, after: Cursor) -> list[Event]:
         select = (
             "SELECT length, body FROM retinue.sessions "
-            "LEFT JOIN retinue.events ON events.key = sessions.key AND seq > %(after)s"
+            "LEFT JOIN retinue.events ON events.key = sessions.key AND seq >= %(start)s"
         )
-        rows = self._find(db, select, session, owner, "ORDER BY seq", after=after)
+        rows = self._find(db, select, session, owner, "ORDER BY seq", start=after.start)
         return decode_events(session, [body for _, body in rows if body], after, rows[0][0])
 
     def _find(

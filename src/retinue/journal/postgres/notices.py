@@ -8,7 +8,8 @@ from itertools import groupby
 import msgspec
 
 from retinue.events import Event, ReasoningDelta, Retrying, TextDelta
-from retinue.journal.base import Hearer, encode
+from retinue.journal.base import Hearer
+from retinue.journal.codec import encode
 
 CHANNEL = "retinue"
 PAYLOAD = 7999

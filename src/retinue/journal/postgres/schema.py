@@ -31,6 +31,7 @@ MIGRATIONS = [
         key bigint REFERENCES retinue.sessions ON DELETE CASCADE,
         number bigint GENERATED ALWAYS AS IDENTITY, body bytea NOT NULL, PRIMARY KEY (key, number));
     """,
+    "SELECT",  # Format 2 only adds kinds of event, which older releases must not misread.
 ]
 
 

@@ -1,0 +1,50 @@
+"""Taking credentials out of an error's text, before a model, the journal or a log gets it."""
+
+import logging
+import os
+import re
+import traceback
+from urllib.parse import quote, unquote
+
+log = logging.getLogger("retinue.failures")
+
+MASK = "[hidden]"
+SHORTEST = 6
+"""A shorter value of a variable is more likely a switch than a secret."""
+_SECRET = r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key|credentials?|sig|signature|auth)"
+_SECRET_VARIABLE = re.compile(
+    rf"(?i)(?!(?:OLD)?PWD$|.*_(?:FILE|PATH|DIR|SOCK)$).*{_SECRET}(?:_.*)?"
+)
+# A password may hold any character, so it reaches to the last @ of the word.
+_URL_PASSWORD = re.compile(r"(://[^\s/:]{0,200}:)(?!\d{1,5}/)([^\s]{1,1000})(?=@)")
+_URL_TOKEN = re.compile(r"(://)[^\s/:@]{16,1000}(?=@)")
+_PARAMETER = re.compile(rf"(?i)([?&;][\w.-]{{0,40}}{_SECRET}=|\bpassword=)[^\s&;'\"]+")
+_BEARER = re.compile(r"(\bBearer )[\w.~+/=-]{12,}")
+
+
+def masked(text: str) -> str:
+    """The text without the credentials in its URLs, or the values of secret variables."""
+    for secret in sorted(_secrets(), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    for pattern in (_URL_PASSWORD, _URL_TOKEN, _PARAMETER, _BEARER):
+        text = pattern.sub(rf"\1{MASK}", text)
+    return text
+
+
+def log_failure(message: str, error: BaseException | None = None) -> None:
+    """A warning, with the error's traceback if one is given. Both are masked."""
+    if log.isEnabledFor(logging.WARNING):
+        record = log.makeRecord(log.name, logging.WARNING, "", 0, masked(message), (), None)
+        if error:
+            record.exc_text = masked("".join(traceback.format_exception(error)).rstrip())
+        log.handle(record)
+
+
+def _secrets() -> set[str]:
+    found = set()
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.fullmatch(name):
+            found |= {value.strip(), quote(value.strip(), safe="", errors="replace")}
+        elif url := _URL_PASSWORD.search(value):
+            found |= {url[2], unquote(url[2])}
+    return {secret for secret in found if len(secret) >= SHORTEST}

@@ -1,0 +1,90 @@
+"""Going on without what a provider refuses, so that no message can fail every later turn."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from retinue.errors import ModelError
+from retinue.events import ContentDropped
+from retinue.masking import masked
+from retinue.messages import Message, Reply, UserMessage
+from retinue.models import ModelRequest
+from retinue.runtime.context import Context
+from retinue.runtime.folds import with_texts
+from retinue.runtime.hooks import Hook, NextRequest
+from retinue.runtime.requests import reply_or_raise, try_request
+
+_NAMES_MEDIA = re.compile(r"(?i)image|\bpdf\b|document|media|attachment|audio")
+
+
+class Refusals(Hook):
+    """Tries a refused request again without its likely cause. If that helps, the cause stays out.
+
+    The present message is never touched: an answer made without part of it would mislead.
+    """
+
+    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+        if request.aside:
+            return await proceed(ctx, request)
+        reply, error = await try_request(ctx, request, proceed)
+        if error and _is_about_content(error):
+            messages = tuple(ctx.thread.messages)
+            for texts in _reductions(ctx, messages, error):
+                reduced = replace(request, messages=tuple(with_texts(messages, texts)))
+                second, again = await try_request(ctx, reduced, proceed)
+                if again and _is_about_content(again):
+                    continue
+                is_compacted = ctx.thread.messages[0] is not messages[0]
+                if not (again or is_compacted):
+                    ctx.run.record(ContentDropped(texts, path=ctx.path))
+                return reply_or_raise(second, again)
+        return reply_or_raise(reply, error)
+
+
+def _is_about_content(error: ModelError) -> bool:
+    if error.status in (401, 402, 403, 404, 429):
+        return False
+    # Local servers answer an image that they cannot read with a 500.
+    return not error.retryable or (error.status == 500 and bool(_NAMES_MEDIA.search(str(error))))
+
+
+def _reductions(
+    ctx: Context, messages: Sequence[Message], error: ModelError
+) -> Iterator[dict[int, str]]:
+    """New texts for some messages, the smallest loss first."""
+    present = place_of_request(ctx, messages)
+    replies = {place: one for place, one in enumerate(messages) if isinstance(one, Reply)}
+    from_models = [place for place, reply in replies.items() if reply.model]  # Not from hooks.
+    unanswered = max(from_models or replies, default=-1) + 1
+    why = masked(str(error))[:300]
+    attached = {
+        place: f"{message.text}\n[What was attached here is left out, as the provider refused "
+        f"it: {why}]"
+        for place, message in enumerate(messages)
+        if message.media and place != present
+    }
+    fresh = {place: text for place, text in attached.items() if place >= unanswered}
+    if fresh:
+        yield fresh
+    if len(attached) > len(fresh):
+        yield attached
+    # What is left of an earlier turn whose request was refused too.
+    left = {
+        place: f"[This is left out, as the provider refused it: {why}]"
+        for place in range(unanswered, present or 0)
+        if place not in replies and not (place == 0 and ctx.thread.measured)  # A summary stays.
+    }
+    if left:
+        yield fresh | left
+    if left and len(attached) > len(fresh):
+        yield attached | left
+
+
+def place_of_request(ctx: Context, messages: Sequence[Message]) -> int | None:
+    """Where the message that the agent is working on stands; or the summary that carries it."""
+    for place in reversed(range(len(messages))):
+        if isinstance(message := messages[place], UserMessage) and message.text == ctx.record.brief:
+            return place
+    media = ctx.record.turn.message.media
+    return 0 if media and messages and messages[0].media == media else None

@@ -1,0 +1,47 @@
+"""An agent's answer, once the turn hooks have had their say."""
+
+from typing import Any
+
+from retinue.errors import ToolError
+from retinue.events import AnswerReplaced, Outcome
+from retinue.messages import as_text, json_copy
+from retinue.runtime.context import Context
+
+WITHHELD = "[This answer was withheld.]"
+
+
+def keep_answer(ctx: Context, outcome: Any) -> Outcome:
+    """Keep the answer as the hooks have left it, in the thread and under `output_key`."""
+    if not isinstance(outcome, Outcome):
+        raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
+    agent, answer = ctx.agent, ctx.answer
+    if outcome.command or (outcome.speaker and answer is None):
+        return outcome
+    is_own = answer is not None and outcome.value == answer.value
+    if agent.output and outcome.status == "done" and not is_own:
+        try:
+            agent.output.load(outcome.value)
+        except ToolError as error:
+            unfit = f"A hook gave that in place of a result of {agent.name} ({error})."
+            raise ToolError(f"{outcome.text} {unfit}") from None
+    if is_own and outcome.status in ("done", "limited"):
+        _show(ctx, None)
+    else:
+        _show(ctx, as_text(outcome.value) if outcome.status == "done" else WITHHELD)
+    if agent.output_key and outcome.status == "done":
+        ctx.begin_stage("")
+        ctx.state[agent.output_key] = json_copy(outcome.value)
+        ctx.checkpoint(is_repeat=False)
+    return outcome
+
+
+def withhold_answer(ctx: Context) -> None:
+    """For an answer on which a hook has raised."""
+    _show(ctx, WITHHELD)
+
+
+def _show(ctx: Context, text: str | None) -> None:
+    """Have the thread hold this text for the answer, or with None the model's own."""
+    reply, replacement = ctx.progress.answer, ctx.progress.replacement
+    if ctx.answer and reply and text != replacement and not ctx.record.outcome:
+        ctx.run.record(AnswerReplaced(reply.text if text is None else text, path=ctx.path))

@@ -1,0 +1,68 @@
+"""Several turns can be open on the main thread, and one at a time may add to it."""
+
+from retinue.events import CallDeferred
+from retinue.runtime.context import Context
+from retinue.runtime.records import CallRecord
+from retinue.runtime.run import Run
+
+
+async def await_thread(ctx: Context) -> None:
+    """Return once this agent's call may add to its thread."""
+    run, turn = ctx.run, ctx.record
+    while turn.parent is None and run.speaker is not turn:
+        if asked := _own_request(run, turn):  # It could do nothing with the thread yet.
+            await ctx.wait(asked)
+            continue
+        run.next_speakers.append(turn)
+        run.notify()
+        try:
+            await ctx.wait(f"thread {turn.path}")
+        finally:
+            if turn in run.next_speakers:
+                run.next_speakers.remove(turn)
+
+
+def pass_thread(run: Run) -> None:
+    """Give the thread to the turn that has waited longest, unless its speaker can go on."""
+    strand = run.speaker and run.strands.get(run.speaker)
+    if run.next_speakers and not (strand and strand.busy):
+        free_thread(run)
+        run.speaker = run.next_speakers.pop(0)
+        run.wake(f"thread {run.speaker.path}")
+
+
+def free_thread(run: Run) -> None:
+    """Set its speaker aside. That turn stays open, and its waiting calls become tasks."""
+    history, turn = run.history, run.speaker
+    run.speaker = None
+    if not (turn and turn.progress):
+        return
+    progress = turn.progress
+    if turn.brief and (progress.unanswered or progress.due or _own_request(run, turn)):
+        run.leave(turn)  # It was in the middle of a step, on a thread that is about to change.
+        if history.pending_in(turn) and not any(task.root is turn for task in run.strands):
+            run.resting.add(turn)
+    for call in progress.steps[-1] if progress.unanswered else ():
+        if not (call.outcome or call.background):
+            task_id = f"t{history.tasks + 1}"
+            run.record(CallDeferred(task_id, _placeholder(run, call, task_id), path=call.path))
+
+
+def _own_request(run: Run, turn: CallRecord) -> str | None:
+    return next((one.id for one in run.history.pending.values() if one.path == turn.path), None)
+
+
+def _placeholder(run: Run, call: CallRecord, task_id: str) -> str:
+    requests = run.history.pending_in(call)
+    needs = {
+        "approval": "approve {}",
+        "question": "answer a question from {}",
+        "unknown-outcome": "say whether {} took effect, which is unknown",
+    }
+    wanted = ", and to ".join(dict.fromkeys(needs[one.kind].format(one.tool) for one in requests))
+    text = f"task_id: {task_id}\nNo result yet. "
+    text += f"It waits for a person to {wanted}. " if wanted else "It is still under way. "
+    text += "Its outcome will come to you as a notice, so do not make this call again."
+    if all(one.kind != "unknown-outcome" for one in requests):
+        text += " If the user no longer wants it, withdraw it with TaskStop."
+    return text
