@@ -14,6 +14,7 @@ from typing import Any, cast
 from retinue.cli.asking import Action, approve_with, dialogue
 from retinue.cli.drawing import commands_for, describe
 from retinue.cli.opening import launch_from_flags, open_session, stored_launch, without_agent
+from retinue.cli.piped import read_prompt
 from retinue.cli.terminal import ask, at_terminal, complain, output_reserved, print_json, say
 from retinue.errors import ConfigError, RequestError, UnknownSession
 from retinue.events import Request
@@ -24,16 +25,10 @@ from retinue.session import Session
 from retinue.store import Store
 
 EXIT = {"done": 0, "failed": 1, "cancelled": 1, "paused": 3, "limited": 4}
-MAX_PROMPT = 2**24
 
 
 def run(options: Namespace) -> int:
-    prompt = " ".join(options.prompt)
-    if prompt in ("", "-") and not sys.stdin.isatty():
-        piped = sys.stdin.buffer.read(MAX_PROMPT + 1)
-        if len(piped) > MAX_PROMPT:
-            raise ConfigError("The prompt is over 16 MB. Give the agent a file to read instead.")
-        prompt = piped.decode("utf-8-sig", "replace").strip()
+    prompt = read_prompt(options.prompt)
     if not prompt.strip():
         raise ConfigError('Give a prompt, as in: retinue run "Buy a desk lamp"')
     store = Store(options.store)
