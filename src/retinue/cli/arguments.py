@@ -42,7 +42,9 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         return parser
 
     run = command("run", "turns:run", "Run one user turn", "folder", "launch", "store", "json")
-    run.add_argument("prompt", nargs="*", metavar="PROMPT", help="default: standard input")
+    run.add_argument(
+        "prompt", nargs="*", metavar="PROMPT", help="piped text follows it; - waits for that"
+    )
     run.add_argument("--session", metavar="ID", help="start or continue this session")
     chat = command("chat", "chat:chat", "Talk at the terminal", "folder", "launch", "store")
     which = chat.add_mutually_exclusive_group()
@@ -135,8 +137,15 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     return top.parse_args(words or ["--help"])
 
 
-def _folder(parser: ArgumentParser) -> None:
-    parser.add_argument("-C", dest="folder", metavar="DIR", help="the project folder (default: .)")
+def _stored_session(parser: ArgumentParser) -> None:
+    parser.add_argument("session", metavar="ID")
+    _folder(parser, default="the session's own")
+
+
+def _folder(parser: ArgumentParser, default: str = ".") -> None:
+    parser.add_argument(
+        "-C", dest="folder", metavar="DIR", help=f"the project folder (default: {default})"
+    )
     parser.add_argument(
         "--trust", action="store_true", help="let the folder run its code and widen settings"
     )
@@ -183,7 +192,7 @@ _GROUPS: dict[str, Callable[[ArgumentParser], object]] = {
     "limits": _limits,
     "listen": _listen,
     "cluster": _cluster,
-    "id": lambda parser: parser.add_argument("session", metavar="ID"),
+    "id": _stored_session,
     "request": lambda parser: parser.add_argument(
         "request", nargs="?", metavar="REQUEST", help="may be left out when only one is open"
     ),

@@ -9,11 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from retinue.cli.finding import check_folder, relocated
 from retinue.cli.terminal import ask, at_terminal
 from retinue.cluster import Cluster
 from retinue.errors import ConfigError, UnknownSession
 from retinue.journal import SessionInfo
 from retinue.project import Launch, Project
+from retinue.project.launch import as_given
 from retinue.project.trust import remember_trust
 from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
@@ -24,22 +26,18 @@ from retinue.store import Store
 
 def launch_from_flags(options: Namespace, store: Store) -> Launch:
     """A session that is continued keeps what it was started with, but for the flags given."""
-    folder = os.path.realpath(os.path.expanduser(options.folder or "."))
-    launch = Launch(folder)
-    if options.session:
-        with suppress(UnknownSession):
-            launch = Launch.of(asyncio.run(store.info(options.session)))
-    if launch.cluster and (options.folder or not os.path.isdir(launch.folder)):
-        launch = replace(launch, folder=folder)  # It may have begun on another machine.
-    if options.folder and launch.folder != folder:
-        raise ConfigError(
-            f"Session {options.session} belongs to {launch.folder}. Drop -C, or use another id."
-        )
+    try:
+        info = asyncio.run(store.info(options.session)) if options.session else None
+    except UnknownSession:
+        info = None
+    if info:
+        launch = relocated(info, options, new_turn=True)
+    else:
+        launch = Launch(as_given(options.folder or "."), trust=options.trust)
     return replace(
         launch,
         agent=options.agent or launch.agent,
         model=options.model or launch.model,
-        trust=options.trust or launch.trust,
         limits=launch.limits | limit_flags(options),
         allow=list(dict.fromkeys([*launch.allow, *options.allow])),
         deny=list(dict.fromkeys([*launch.deny, *options.deny])),
@@ -58,6 +56,10 @@ def cluster_flags(options: Namespace) -> Cluster | None:
 
 def stored_launch(options: Namespace, info: SessionInfo) -> Launch:
     launch = Launch.of(info)
+    if launch.cluster:  # Its workers have the folder.
+        check_folder(info, options)
+    else:
+        launch = relocated(info, options, new_turn=False)
     return replace(launch, limits=launch.limits | limit_flags(options))
 
 

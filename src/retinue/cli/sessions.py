@@ -20,6 +20,10 @@ from retinue.tree import CallTree
 def show(options: Namespace) -> int:
     store = Store(options.store)
     info = asyncio.run(store.info(options.session))
+    if options.folder:
+        from retinue.cli.finding import check_folder  # Slow to import, and seldom needed here.
+
+        check_folder(info, options)
     events = asyncio.run(store.events(options.session))
     history = History()
     history.extend(events)

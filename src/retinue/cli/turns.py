@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from retinue.cli.asking import Action, approve_with, dialogue
 from retinue.cli.drawing import commands_for, describe
+from retinue.cli.finding import check_folder
 from retinue.cli.opening import launch_from_flags, open_session, stored_launch, without_agent
 from retinue.cli.piped import read_prompt
 from retinue.cli.terminal import ask, at_terminal, complain, output_reserved, print_json, say
@@ -62,7 +63,9 @@ def resume(options: Namespace) -> int:
 def cancel(options: Namespace) -> int:
     """Cancelling runs nothing, so it also works where the agent cannot be rebuilt."""
     store = Store(options.store)
-    session = without_agent(asyncio.run(store.info(options.session)), store)
+    info = asyncio.run(store.info(options.session))
+    check_folder(info, options)
+    session = without_agent(info, store)
     result = asyncio.run(session.cancel())
     if options.json:
         print_json(result.to_json())

@@ -7,10 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from retinue.cluster import Cluster
 from retinue.definitions.discovery import (
     HOME_FOLDERS,
     MANIFEST,
@@ -27,6 +25,7 @@ from retinue.messages import Json
 from retinue.permissions import Mode, Permissions
 from retinue.project import trust as trusting
 from retinue.project.claude import ClaudeSettings
+from retinue.project.launch import Launch, as_given, is_same_folder
 from retinue.project.modules import Code, declared_names, default_modules, load_code
 from retinue.project.remotes import servers_in, servers_of_plugin, start_servers
 from retinue.project.settings import (
@@ -52,33 +51,6 @@ from retinue.workspace.workspace import TOOLS, Workspace
 log = logging.getLogger("retinue")
 
 
-class Launch(Struct, frozen=True, omit_defaults=True):
-    """What a session stores, so that its id is enough to rebuild its agent."""
-
-    folder: str
-    agent: str | None = None
-    model: str | None = None
-    trust: bool = False
-    limits: dict[str, Any] = {}
-    allow: list[str] = []
-    deny: list[str] = []
-    mode: Mode | None = None
-    sandbox: bool | None = None
-    fail_on_denied: bool = False
-    cluster: Cluster | None = None
-    chosen_model: str | None = None
-    """What the main agent ran on, so that another shell's keys do not change the provider."""
-
-    @classmethod
-    def of(cls, info: SessionInfo) -> Self:
-        if not (info.origin.get("folder") or info.origin.get("cluster")):
-            raise ConfigError(
-                f"Session {info.id} was started by a Python program, so its agent {info.agent!r} "
-                f"cannot be rebuilt here. Open it in that program: Session(agent, id={info.id!r})."
-            )
-        return msgspec.convert(info.origin, cls)
-
-
 class Project:
     """The skills, agents, tools and settings that a folder has, with the user's own.
 
@@ -95,9 +67,10 @@ class Project:
         trust: bool = False,
         **flags: Any,
     ) -> None:
-        self.folder = os.path.realpath(os.path.expanduser(folder))
+        given = as_given(folder)
+        self.folder = os.path.realpath(given)
         if not os.path.isdir(self.folder):
-            raise ConfigError(f"The project folder {self.folder} does not exist.")
+            raise ConfigError(f"The project folder {given} does not exist.")
         self._root = self.folder
         self._chain = up_to_git_root(self.folder)
         with_settings = (place for place in self._chain if settings_file(place))
@@ -108,6 +81,7 @@ class Project:
         """What would take effect if the folder were trusted."""
         self.user = read_settings(user_folder())
         self.settings = own = read_settings(self.base)
+        self.name = own.name
         if own.tools is None:
             own.tools = default_modules(self.base)
         self.modules = [os.path.join(self.base, module) for module in own.tools]
@@ -116,7 +90,7 @@ class Project:
             self.settings = trusting.restrict(
                 own, self.base, self._chain[-1], ceiling, self.ignored
             )
-        self.launch = replace(Launch(self.folder, **flags), trust=self.trusted)
+        self.launch = replace(Launch(given, **flags), trust=self.trusted, name=self.name)
         self._claude = ClaudeSettings(self.base, self.trusted, self.ignored)
         self.limits = Limits(**self.user.limits | self.settings.limits | self.launch.limits)
         self.aliases = self.user.models | self.settings.models
@@ -126,6 +100,24 @@ class Project:
     @classmethod
     def reopen(cls, launch: Launch) -> Self:
         return cls(**asdict(launch))
+
+    def owns(self, info: SessionInfo) -> bool:
+        """Whether a stored session is this project's: by its name, its folder or its pool."""
+        if self.is_other_team(info):
+            return False
+        origin = info.origin
+        # Any folder can claim a name, so that alone gets it no trusted session.
+        may_claim = self.trusted or not origin.get("trust")
+        if self.name and self.name == origin.get("name") and may_claim:
+            return True
+        if self.cluster and self.cluster.queue == origin.get("cluster", {}).get("queue"):
+            return True
+        folder = origin.get("folder", "")
+        return folder in (self.launch.folder, self.folder) or is_same_folder(folder, self.folder)
+
+    def is_other_team(self, info: SessionInfo) -> bool:
+        """Whether the session and this project both have a name, and the two differ."""
+        return self.name is not None and info.origin.get("name") not in (None, self.name)
 
     @cached_property
     def files(self) -> Finder:
@@ -166,6 +158,10 @@ class Project:
     @cached_property
     def team(self) -> Team:
         warn_of_unusable(self.files.found)
+        if self.user.name:
+            log.warning(
+                f"`name` in {settings_file(user_folder())} is ignored. Set it in a project."
+            )
         if self.ignored:
             more = f" and {len(self.ignored) - 5} more" if len(self.ignored) > 5 else ""
             log.warning(
@@ -186,7 +182,8 @@ class Project:
 
     def _under(self, launch: Launch) -> Self:
         """The same files, code and servers, under other flags."""
-        other = self.reopen(replace(launch, folder=self.folder))
+        other = self.reopen(replace(launch, folder=self.folder))  # A link may have moved on.
+        other.launch = replace(other.launch, folder=self.launch.folder)
         if other.trusted == self.trusted:
             other.files, other.code, other._served = self.files, self.code, self._served
         return other
@@ -359,7 +356,7 @@ class Project:
 
 def _flags(launch: Launch) -> bytes:
     """What of a launch changes the project itself."""
-    same: Any = dict.fromkeys(("folder", "agent", "model", "chosen_model", "cluster"))
+    same: Any = dict.fromkeys(("folder", "name", "agent", "model", "chosen_model", "cluster"))
     return msgspec.json.encode(replace(launch, **same))
 
 

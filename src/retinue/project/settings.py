@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from contextlib import suppress
 from dataclasses import fields
 from typing import Annotated, Any
@@ -37,6 +38,7 @@ class Confinement(Struct):
 
 
 class Settings(Struct):
+    name: str | None = None
     agent: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     model: str | None = None
     tools: list[str] | None = None
@@ -89,6 +91,8 @@ def read_settings(folder: str) -> Settings:
             if isinstance(table.get(name), dict):
                 _refuse_unknown(table[name], section.__struct_fields__, f"setting of [{name}]")
         settings = msgspec.convert(table, Settings)
+        if settings.name is not None:
+            settings.name = _team_name(settings.name)
         Permissions(**msgspec.structs.asdict(settings.permissions))
         _refuse_unknown(settings.limits, [limit.name for limit in fields(Limits)], "limit")
         Limits(**settings.limits)
@@ -101,6 +105,16 @@ def read_settings(folder: str) -> Settings:
     except (msgspec.ValidationError, ConfigError) as error:
         raise ConfigError(f"{path}: {error}".replace("`$.", "`")) from None
     return settings
+
+
+def _team_name(name: str) -> str:
+    """The name in one spelling, since a look-alike would lose the team's sessions unawares."""
+    if not (name and name.isprintable() and name == name.strip()):
+        raise ConfigError(
+            f"`name` is empty, or has a stray space or a hidden character: {name!r}. "
+            'Write it as in name = "shop".'
+        )
+    return unicodedata.normalize("NFC", name)
 
 
 def _refuse_unknown(table: dict[str, Any], known: Any, what: str) -> None:

@@ -57,6 +57,7 @@ def restrict(
     lowered = {k: v for k, v in settings.limits.items() if v <= getattr(limits, k)}
     ignored += [f"the raised limit {name}" for name in settings.limits if name not in lowered]
     return Settings(
+        name=settings.name,
         agent=settings.agent,
         model=model,
         tools=[],

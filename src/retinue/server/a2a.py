@@ -13,6 +13,7 @@ from retinue.events import Answered, Event
 from retinue.extras import needs
 from retinue.journal import UNFINISHED
 from retinue.messages import as_text
+from retinue.project.listing import latest_sessions
 from retinue.protocols.a2a import State, text_of
 from retinue.result import result_of
 from retinue.runtime.history import History
@@ -29,7 +30,6 @@ with needs("a2a"):
 
 OWNER = "a2a"
 POLL = 0.05
-LISTED = 10_000
 _WORKING, _ASKING = State.TASK_STATE_WORKING, State.TASK_STATE_INPUT_REQUIRED
 _AT_OPERATOR = State.TASK_STATE_AUTH_REQUIRED
 _ENDED = {
@@ -113,9 +113,8 @@ class _Handler(RequestHandler):
             raise errors.InvalidParamsError("A page has 1 to 100 tasks, and a token of ours.")
         contexts = [
             info.id
-            for info in await self._store.sessions(owner=OWNER, limit=LISTED)
-            if self._site.has(info)
-            and info.agent == self._agent
+            for info in await latest_sessions(self._store, self._site.has, owner=OWNER)
+            if info.agent == self._agent
             and params.context_id in ("", info.id)
             and (not params.status or (await self._latest(info.id)).status.state == params.status)
         ]

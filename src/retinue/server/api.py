@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
-from hashlib import sha256
 from typing import Annotated, Any
 
 import msgspec
@@ -106,7 +105,7 @@ def _add_actions(app: FastAPI, site: Site) -> None:
     @app.post("/api/sessions", status_code=202)
     async def start(message: Message, key: Key = None, wait: bool = False) -> Response:
         """Start a session. With `wait`, any action answers 200 with its result, once at rest."""
-        session = site.new(key and sha256(f"{site.name} {key}".encode()).hexdigest()[:16])
+        session = site.new(await site.id_for(key) if key else None)
         return await send_once(session, message.prompt, key, wait)
 
     @app.post("/api/sessions/{id}/messages", status_code=202)

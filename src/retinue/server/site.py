@@ -1,16 +1,19 @@
 """One project's part of a store, which is all that its server shows or runs."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
+from hashlib import sha256
 from typing import Any
 
-from retinue.errors import UnknownSession
+from retinue.errors import ConfigError, UnknownSession
 from retinue.host import Host
 from retinue.journal import SessionInfo, StoredStatus
 from retinue.messages import Json
 from retinue.project import Project
 from retinue.project.check import cross_check, row_of
+from retinue.project.listing import latest_sessions
 from retinue.session import Session
 from retinue.store import Location, Store
 
@@ -24,9 +27,7 @@ class Site:
         agent: str | None = None,
         model: str | None = None,
     ) -> None:
-        self.project, self.folder = project, project.launch.folder
-        self.name = project.cluster.queue if project.cluster else self.folder
-        """The same on every server that shares its sessions."""
+        self.project = project
         self._agent, self._model = agent, model
         self.host = Host(self._reopen, store)
 
@@ -41,9 +42,28 @@ class Site:
         )
 
     def has(self, info: SessionInfo) -> bool:
-        """On a pool, the folder has another path on each machine, and the queue names the team."""
-        cluster, queue = self.project.cluster, info.origin.get("cluster", {}).get("queue")
-        return info.origin.get("folder") == self.folder or bool(cluster and cluster.queue == queue)
+        return self.project.owns(info)
+
+    async def id_for(self, key: str) -> str:
+        """The session that an idempotency key has started, or else is to start."""
+        project, free = self.project, []
+        # The most lasting comes first. The key may have come before the team had a name or a link.
+        scopes = (
+            project.cluster and project.cluster.queue,
+            project.name and f"name={project.name}",
+            project.launch.folder,
+            project.folder,
+        )
+        for scope in dict.fromkeys(filter(None, scopes)):
+            session = sha256(os.fsencode(f"{scope} {key}")).hexdigest()[:16]
+            try:
+                if self.has(await self.host.store.info(session)):
+                    return session
+            except UnknownSession:
+                free.append(session)
+        if not free:
+            raise ConfigError("That key started another team's session. Use a new one.")
+        return free[0]
 
     async def info(self, session: str) -> SessionInfo:
         if not self.has(info := await self.host.store.info(session)):
@@ -51,12 +71,7 @@ class Site:
         return info
 
     async def sessions(self, status: StoredStatus | None, limit: int) -> list[SessionInfo]:
-        """From among the store's latest ten thousand."""
-        for reach in (limit, 10_000):
-            found = await self.host.store.sessions(status=status, limit=reach)
-            if len(ours := list(filter(self.has, found))) >= limit or len(found) < reach:
-                break
-        return ours[:limit]
+        return await latest_sessions(self.host.store, self.has, status=status, limit=limit)
 
     @cached_property
     def files(self) -> list[Json]:
