@@ -86,3 +86,13 @@ def test_markup_stays_text_and_a_command_lines_session_shows_up(page, shop, serv
     page.keyboard.press("Escape")
     page.get_by_role("link", name="Team").click()
     expect(page.locator("section", has_text=HOSTILE)).to_have_count(1)
+
+
+def test_a_session_whose_id_needs_escaping_is_opened_and_approved(page, shop):
+    cli("run", "--trust", "--session", "a %2F?#/events", "Odd one", cwd=shop, status=3)
+    cli("run", "--trust", "--session", "team/42", "Typed one", cwd=shop, status=3)
+    page.locator("#sessions a", has_text="Odd one").click()
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".reply")).to_contain_text("Paid 24.90")
+    page.goto(page.url.partition("#")[0] + "#/sessions/team/42")
+    expect(page.locator("main h2")).to_have_text("Typed one")

@@ -1,20 +1,25 @@
 """Stored sessions are found again: after a deploy, under any id, and in a crowded store."""
 
+import json
 import shutil
 import sqlite3
 import subprocess
 from contextlib import closing, contextmanager
 from hashlib import sha256
+from urllib.parse import quote
 
 import httpx
 import pexpect
 import pytest
+from fastapi import FastAPI
 from mcp import Client
 from support.folders import cli, cli_json, start, write
 from support.listeners import BEARER, TOKEN
 
 from retinue.project import Project
+from retinue.server.api import api
 from retinue.server.mcp import McpService
+from retinue.server.site import Site
 from retinue.store import Store
 from retinue.testing import call
 
@@ -276,6 +281,53 @@ def test_a_limit_of_infinity_lasts(release):
     write(folder, {"retinue.toml": "[limits]\n" + "".join(f"{name} = inf\n" for name in names)})
     pause(folder, "from-file")
     assert cli("approve", "from-file").stdout == "paid in r1\n"
+
+
+IDS = ["team/42", "a", "a/events", "a/call", "a/b", "a%2Fb", "a b?#", "/é//x/", "a/../b", "100%"]
+
+
+@pytest.mark.parametrize("prefix", ["", "/agents/v 1"])
+async def test_every_route_takes_every_id(release, prefix):
+    site = Site(Project(release("r1"), trust=True))
+    app = outer = api(site)
+    if prefix:
+        (outer := FastAPI()).mount(prefix, app)
+    spellings = [(id, quote(id, safe="")) for id in IDS] + [
+        ("x/y/1", "x/y/1"),
+        ("x/y/2", "x/y%2f2"),
+    ]
+    async with (
+        site.host,
+        httpx.AsyncClient(transport=httpx.ASGITransport(outer), base_url="http://test") as http,
+    ):
+        for id, spelt in spellings:
+            await site.new(id).send("Pay")
+            url = f"{prefix}/api/sessions/{spelt}"
+            assert (await http.get(url)).json().get("session") == id
+            assert (await http.get(f"{url}/call?path=turn.1")).status_code == 200
+            for route, body, status in [
+                ("resume", None, 200),
+                ("requests/r1/approve", {}, 200),
+                ("requests/r1/deny", {}, 409),
+                ("requests/r1/answer", {"text": "x"}, 409),
+                ("messages", {"prompt": "Hi"}, 200),
+                ("cancel", None, 200),
+            ]:
+                response = await http.post(f"{url}/{route}?wait=true", json=body)
+                assert response.status_code == status, (id, route, response.text)
+                assert status == 409 or response.json()["session"] == id
+
+
+def test_an_encoded_slash_tells_a_session_from_anothers_stream(release):
+    for session in ("a", "a/events"):
+        cli("run", "-C", folder := release("r1"), "--session", session, f"I am {session}")
+    with serving(folder) as http:
+        assert http.get("/api/sessions/a%2Fevents").json()["output"] == "heard I am a/events"
+        for spelt, session in [("a", "a"), ("a%2Fevents", "a/events"), ("a/events", "a/events")]:
+            with http.stream("GET", f"/api/sessions/{spelt}/events") as stream:
+                first = next(line for line in stream.iter_lines() if line.startswith("data: "))
+            assert json.loads(first[6:])["prompt"] == f"I am {session}"
+        assert "/api/sessions/{id}/events" in http.get("/openapi.json").json()["paths"]
 
 
 def bury_under_copies_of(session):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import asdict
@@ -23,8 +24,12 @@ with needs("server"):
     from fastapi.exceptions import RequestValidationError
     from fastapi.responses import Response, StreamingResponse
     from pydantic import BaseModel
+    from starlette.convertors import Convertor, register_url_convertor
+    from starlette.types import ASGIApp, Receive, Scope, Send
 
 MAX_STREAMS = 1000
+SESSIONS = "/api/sessions/"
+SESSION = SESSIONS + "{id:retinue_session}"
 Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=200)]
 Position = Annotated[int, Header(alias="Last-Event-ID", ge=0, le=2**40)]
 _STATUSES = (
@@ -52,14 +57,49 @@ class Answer(BaseModel, extra="forbid"):
     text: str
 
 
+class _SessionId(Convertor[str]):
+    """A session's id in a path that `_keep_escapes` has prepared. It may hold slashes."""
+
+    regex = ".+"
+
+    def convert(self, value: str) -> str:
+        return unquote(value)
+
+    def to_string(self, value: str) -> str:
+        return _escaped(value)
+
+
+register_url_convertor("retinue_session", _SessionId())
+
+
+def _escaped(segment: str) -> str:
+    return segment.replace("%", "%25").replace("/", "%2F")
+
+
+def _keep_escapes(app: ASGIApp) -> ASGIApp:
+    """Middleware that keeps `%2F` in a session's path, so that `a%2Fevents` is not a's stream."""
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        prefix, found, rest = scope.get("path", "").partition(SESSIONS)
+        if found:
+            raw = (scope.get("raw_path") or b"").decode(errors="replace").partition(SESSIONS)[2]
+            # A server may give no raw path, and a middleware may have changed only the other.
+            segments = map(unquote, raw.split("/")) if unquote(raw) == rest else rest.split("/")
+            scope = {**scope, "path": prefix + SESSIONS + "/".join(map(_escaped, segments))}
+        await app(scope, receive, send)
+
+    return route
+
+
 def api(site: Site) -> FastAPI:
     """Mounted in another app, its lifespan does not run, so enter `site.host` in that app's."""
     app = FastAPI(title="retinue", version=__version__, docs_url=None, redoc_url=None)
     app.router.lifespan_context = site.lifespan
+    app.add_middleware(_keep_escapes)
     _add_errors(app)
     _add_actions(app, site)
-    _add_views(app, site)
     _add_stream(app, site)
+    _add_views(app, site)
     return app
 
 
@@ -80,7 +120,7 @@ def _add_errors(app: FastAPI) -> None:
 
 
 def _add_actions(app: FastAPI, site: Site) -> None:
-    host, settling = site.host, "/api/sessions/{id}/requests/{request}"
+    host, settling = site.host, f"{SESSION}/requests/{{request}}"
 
     async def carry_out(session: Session[Any], action: Awaitable[Any], wait: bool) -> Response:
         work = await host.start(session, action)
@@ -108,7 +148,7 @@ def _add_actions(app: FastAPI, site: Site) -> None:
         session = site.new(await site.id_for(key) if key else None)
         return await send_once(session, message.prompt, key, wait)
 
-    @app.post("/api/sessions/{id}/messages", status_code=202)
+    @app.post(f"{SESSION}/messages", status_code=202)
     async def send(id: str, message: Message, key: Key = None, wait: bool = False) -> Response:
         session = await host.open(id)
         return await send_once(session, message.prompt, key, wait)
@@ -130,12 +170,12 @@ def _add_actions(app: FastAPI, site: Site) -> None:
         session = await host.open(id)
         return await carry_out(session, session.answer(request, given.text), wait)
 
-    @app.post("/api/sessions/{id}/cancel", status_code=202)
+    @app.post(f"{SESSION}/cancel", status_code=202)
     async def cancel(id: str, wait: bool = False) -> Response:
         session = await host.open(id)
         return await carry_out(session, session.cancel(), wait)
 
-    @app.post("/api/sessions/{id}/resume", status_code=202)
+    @app.post(f"{SESSION}/resume", status_code=202)
     async def resume(id: str, wait: bool = False) -> Response:
         session = await host.open(id)
         return await carry_out(session, session.resume(), wait)
@@ -153,18 +193,18 @@ def _add_views(app: FastAPI, site: Site) -> None:
         """The latest first."""
         return _json(await site.sessions(status, limit))
 
-    @app.get("/api/sessions/{id}")
-    async def show(id: str) -> Response:
-        """Its latest result, and each turn's replies and calls."""
-        return _json(session_view(await site.info(id), await site.host.store.events(id)))
-
-    @app.get("/api/sessions/{id}/call")
+    @app.get(f"{SESSION}/call")
     async def call(id: str, path: str) -> Response:
         """One call's arguments, result, tokens and cost."""
         await site.info(id)
         if (view := call_view(await site.host.store.events(id), path)) is None:
             raise HTTPException(404, "There is no such call.")
         return _json(view)
+
+    @app.get(SESSION)  # It matches whatever follows an id too, so it is the last of a session's.
+    async def show(id: str) -> Response:
+        """Its latest result, and each turn's replies and calls."""
+        return _json(session_view(await site.info(id), await site.host.store.events(id)))
 
     @app.get("/api/requests")
     async def requests() -> Response:
@@ -198,7 +238,7 @@ def _add_stream(app: FastAPI, site: Site) -> None:
         finally:
             streams -= 1
 
-    @app.get("/api/sessions/{id}/events")
+    @app.get(f"{SESSION}/events")
     async def events(id: str, after: Position = 0) -> Response:
         """Server-sent events, until the client leaves."""
         await site.info(id)

@@ -54,8 +54,8 @@ async function refresh() {
 function route() {
   leaving.abort();
   leaving = new AbortController();
-  const [, name, id] = location.hash.split("/");
-  (pages[name] ?? pages[""])(id);
+  const [, name, ...rest] = location.hash.split("/");
+  (pages[name] ?? pages[""])(rest.join("/"));
   refresh();
 }
 
