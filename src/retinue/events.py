@@ -127,6 +127,8 @@ class CallStarted(Event):
     arguments: Json
     kind: Literal["read", "effect", "agent", "flow"]
     """Only an `effect` is unsafe to run again."""
+    has_thread: bool = False
+    """It has a conversation of its own, as every agent has."""
 
 
 class CallFinished(Event):

@@ -77,6 +77,8 @@ class CallTree:
                 self._node(event, event.source).speakers.append(event.target)
             case events.CallMade():
                 self._node(event, event.tool).background = event.task == "background"
+            case events.CallDeferred():
+                self._node(event, "").background = True
             case events.CallStarted():
                 node = self._node(event, event.tool)
                 node.kind, node.arguments, node.started = event.kind, event.arguments, event.time

@@ -20,6 +20,8 @@ class LiveView:
 
     def __init__(self, earlier: Iterable[Event]) -> None:
         self._tree = CallTree(earlier)
+        self._turn: Node | None = None
+        """The one that last did something."""
         self._answer: list[str] = []
         self._retry = ""
         self._spinner = Spinner("dots", style="cyan")
@@ -31,6 +33,7 @@ class LiveView:
 
     def apply(self, event: Event) -> None:
         self._tree.apply(event)
+        self._turn = self._tree.nodes.get(event.path.partition("/")[0], self._turn)
         self._retry = f"{event.reason} Trying again." if isinstance(event, Retrying) else ""
         if not event.parent and isinstance(event, TextDelta):
             self._answer.append(event.text)
@@ -47,7 +50,7 @@ class LiveView:
         self._live.stop()
 
     def print_tree(self) -> None:
-        if self._tree.turns and self._tree.turns[-1].children:
+        if self._turn and self._turn.children:
             self._console.print(Group(*(tree_line(*row) for row in self._rows()), Text()))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -61,7 +64,7 @@ class LiveView:
         yield self._spinner
 
     def _rows(self) -> list[tuple[str, Node]]:
-        return list(tree_lines(self._tree.turns[-1])) if self._tree.turns else []
+        return list(tree_lines(self._turn)) if self._turn else []
 
 
 def tree_line(branches: str, node: Node) -> Text:

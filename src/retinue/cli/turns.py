@@ -128,7 +128,9 @@ def _report(result: Result[Any], store: str | None) -> None:
     for request in result.pending:
         complain(f"Paused. {describe(request)}\n{commands_for(request, result.session, store)}")
     session = shlex.quote(result.session)
-    if result.status == "paused" and not result.pending:
+    if result.status == "paused" and result.error:
+        complain(f"Part of it has stopped. {result.error} To go on: retinue resume {session}")
+    elif result.status == "paused" and not result.pending:
         complain(f"Suspended. To go on: retinue resume {session}")
     elif result.note:
         complain(result.note)

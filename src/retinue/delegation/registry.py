@@ -47,6 +47,7 @@ class Assignment(Delegating):
     def __init__(self, assignee: Agent[Any] | SubAgent, relayed: bool = False) -> None:
         self.name, self.assignee, self.relayed = assignee.name, assignee, relayed
         if isinstance(assignee, Agent):
+            self.has_thread = True
             self.kind, self.once, self.approval = (
                 assignee.kind,
                 assignee.once,

@@ -25,6 +25,7 @@ from retinue.messages import Json
 from retinue.permissions import Mode, Permissions
 from retinue.project import trust as trusting
 from retinue.project.claude import ClaudeSettings
+from retinue.project.intact import Intact
 from retinue.project.launch import Launch, as_given, is_same_folder
 from retinue.project.modules import Code, declared_names, default_modules, load_code
 from retinue.project.remotes import servers_in, servers_of_plugin, start_servers
@@ -329,7 +330,7 @@ class Project:
             model=model,
             default_model=default,
             limits=self.limits,
-            hooks=[*hooks, *self._claude.hooks],
+            hooks=[Intact(self.files, self.team), *hooks, *self._claude.hooks],
             **{"models": self.aliases, "origin": msgspec.to_builtins(launch)} | options,
         )
 

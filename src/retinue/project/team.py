@@ -95,6 +95,8 @@ class Team:
         self.tasks = Tasks(entries.values())
         self.pool.setdefault("Task", self.tasks)
         self._built: dict[tuple[str, str], Agent[Any]] = {}
+        self.unresolved: dict[str, list[str]] = {}
+        """By a file's path: the entries of its tool list that name nothing."""
         self._flows_begun: set[str] = set()
 
     def main(self, name: str | None) -> Agent[Any]:
@@ -170,6 +172,7 @@ class Team:
         except ConfigError as error:
             line = definition.lines.get("tools", 1)
             raise ConfigError(f"{definition.path}:{line}: {error}") from None
+        self.unresolved[definition.path] = selection.unresolved
         if selection.unresolved and definition.scope != "built-in":
             log.warning(
                 f"{definition.path}: {definition.name} goes without "

@@ -59,6 +59,7 @@ class Agent(Tool, Generic[Output]):
     """
 
     kind: Literal["agent", "flow"] = "agent"
+    has_thread = True
     _own_stakes: Set[Stakes] = frozenset({"unknown"})
 
     def __init__(
@@ -159,7 +160,7 @@ class Agent(Tool, Generic[Output]):
                 ctx.model = setup.models.resolve(self.model, lambda: caller.model)
             if self.hooks:
                 ctx.hooks = ctx.hooks.plus(self.hooks)
-            ctx.run.history.progress_of(ctx.record)
+            ctx.run.history.progress_of(ctx.record)  # Format 1 did not say that a flow has one.
             ctx.begin_stage(f"turn {len(ctx.record.transfers)}")
             outcome = await ctx.hooks.turn(ctx, prompt)
             ctx.checkpoint(is_repeat=False)

@@ -128,7 +128,7 @@ async def execute(ctx: Context, call: Call) -> Outcome:
         call = Call(tool, json_copy(record.started_with))
     values = call.values
     ctx.checkpoint(is_repeat=bool(record.kind) and not ctx.in_body)
-    started = CallStarted(tool.name, call.arguments, tool.kind, path=ctx.path)
+    started = CallStarted(tool.name, call.arguments, tool.kind, tool.has_thread, path=ctx.path)
     if tool.kind in ("agent", "flow"):
         if not record.kind:
             if tool.kind == "agent":

@@ -87,9 +87,14 @@ class Driver:
         moves_on = isinstance(post, Send) and not history.message(post.token)
         for turn in list(history.open_turns):
             run.record(TurnReopened(path=turn.path))
-            is_owed = turn.turn.has_asked or history.tasks_of(turn) or self._has_effect_open(turn)
-            if moves_on and not is_owed:
+            if moves_on and not self._is_owed(turn):
                 run.stop(turn, MOVED_ON)
+
+    def _is_owed(self, turn: CallRecord) -> bool:
+        has_answered = turn.progress and turn.progress.answer
+        if turn.turn.has_asked or has_answered or self.run.history.tasks_of(turn):
+            return True
+        return self._has_effect_open(turn)
 
     def _has_effect_open(self, record: CallRecord) -> bool:
         below = self.run.history.unfinished_in(record)

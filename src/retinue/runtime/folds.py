@@ -39,6 +39,7 @@ def _turn_started(history: "History", event: events.TurnStarted) -> None:
     turn = Turn(Send(event.token, event.prompt, event.media), event.salt, event.seq)
     record = CallRecord(event.path, None, turn, event.agent, {}, kind="agent", thread=history.main)
     history.turn = history.calls[event.path] = history.turns[event.token] = record
+    history.progress_of(record)
     history.queue.pop(event.token, None)
     if not history.open_turns:
         history.waited.clear()
@@ -260,6 +261,7 @@ def _call_deferred(history: "History", event: events.CallDeferred) -> None:
     history.background[record.path] = parent.open_calls.pop(record.path)
     record.background = True
     record.placeholder = event.text
+    history.waited.setdefault(record.tool, {})[record] = None
     _add_task(history, record, event.task_id, parent.agent)
     parent.thread.marks.setdefault(DEFERRED, event.path)
     _count_result(parent)
@@ -270,6 +272,8 @@ def _call_started(history: "History", event: events.CallStarted) -> None:
     record = history.calls[event.path]
     record.tool, record.kind, record.started_with = event.tool, event.kind, event.arguments
     record.starts += 1
+    if event.has_thread or event.kind == "agent":
+        history.progress_of(record)
     if event.kind == "agent":
         record.turn.agents += 1
     elif event.kind == "effect" and record.starts == 1:
@@ -348,11 +352,11 @@ def _asked(history: "History", event: events.Asked) -> None:
     history.asked.setdefault(event.path, {})[event.key] = asking
     history.pending[request.id] = request
     record = history.calls[event.path]
+    record.tool = request.tool
     record.root.turn.has_asked = True
     while record.parent:
         if record.outcome is None:
-            name = request.tool if record.path == event.path else record.tool
-            history.waited.setdefault(name, {})[record] = None
+            history.waited.setdefault(record.tool, {})[record] = None
         record = record.parent
 
 

@@ -45,7 +45,7 @@ class History:
         """By path, then by key."""
         self.pending: dict[str, Request] = {}
         self.waited: dict[str, dict[CallRecord, None]] = {}
-        """By tool: the calls that have waited on a request since no turn was open."""
+        """By tool: the calls that have asked or been deferred since no turn was last open."""
         self.unknown: dict[str, list[CallRecord]] = {}
         """By tool: the effects that may or may not have happened."""
         self.grants: dict[str, tuple[str, ...]] = {}

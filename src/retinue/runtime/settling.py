@@ -108,6 +108,8 @@ def _may_resume(ctx: Context, error: BaseException) -> bool:
         return True
     if isinstance(error, LimitReached) and error.shared:
         return True
+    if isinstance(error, ConfigError) and ctx.run.history.unfinished_in(record):
+        return True
     if not _has_model_above(record):
         return True
     # To end it would use up a request that nobody has denied.

@@ -28,6 +28,8 @@ class Tool(ABC):
     description: str = ""
     kind: Literal["read", "effect", "agent", "flow"] = "effect"
     """`read` and `effect` are leaves, and only an `effect` is unsafe to run again."""
+    has_thread: bool = False
+    """Each call of it has a conversation of its own."""
     read_only: bool = False
     approval: bool | Callable[..., Any] = False
     once: bool = False

@@ -161,6 +161,9 @@ class _Handler(RequestHandler):
             action = session.answer(request, text, key=key)
         else:
             session, history = self._open(message.context_id or key), History()
+            with suppress(UnknownSession):
+                if not self._site.has(await self._store.info(session.id)):
+                    raise errors.InvalidParamsError("That context cannot take a new task now.")
             with suppress(errors.TaskNotFoundError):
                 history = await self._history(session.id)
             if key in history.turns:
@@ -234,7 +237,8 @@ class _Handler(RequestHandler):
             return types.Task(id=task_id, context_id=session, status={"state": _WORKING})
         result = result_of(session, history, turn)
         task = types.Task(id=task_id, context_id=session)
-        questions = [request for request in result.pending if request.kind == "question"]
+        pending = history.pending_in(turn)
+        questions = [request for request in pending if request.kind == "question"]
         if turn.outcome:
             state, said, message_id = _ENDED[turn.status], result.error, "end"
             if turn.status == "done":
@@ -243,8 +247,8 @@ class _Handler(RequestHandler):
                 )
         elif questions:
             state, said, message_id = _ASKING, questions[0].message, questions[0].id
-        elif result.pending:
-            state, message_id = _AT_OPERATOR, result.pending[0].id
+        elif pending:
+            state, message_id = _AT_OPERATOR, pending[0].id
             said = f"It waits for its operator: retinue approve {session} {message_id}"
         else:
             state, said, message_id = _WORKING, "", ""

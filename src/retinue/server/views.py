@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from markdown_it import MarkdownIt
 
-from retinue.events import Event, ModelReplied
+from retinue.events import AnswerReplaced, Event, ModelReplied
 from retinue.journal import SessionInfo
 from retinue.messages import Json
 from retinue.result import result_of
@@ -22,6 +22,8 @@ def session_view(info: SessionInfo, events: Sequence[Event]) -> Json:
     for event in events:
         if isinstance(event, ModelReplied) and not event.parent and event.reply.text:
             said.setdefault(event.path, []).append(event.reply.text)
+        elif isinstance(event, AnswerReplaced) and said.get(event.path):
+            said[event.path][-1] = event.text
     turns = [_turn(turn, said.get(turn.path, [])) for turn in CallTree(events).turns]
     stands = {"status": info.status, "info": info, "seq": history.length, "turns": turns}
     return result_of(info.id, history).to_json() | stands

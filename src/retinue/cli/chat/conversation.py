@@ -111,7 +111,7 @@ class Chat:
             if ended.value:
                 self._start(ended.value, request.id)
             else:
-                self._note("/requests puts it again. A new message withdraws it.")
+                self._note("/requests puts it again. It stays open while you talk.")
         finally:
             self._asking = ""
 

@@ -18,7 +18,9 @@ class View:
         self.tree, self.seen = CallTree(), 0
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._writing: list[str] = []
-        self._said = self._retry = self._todos = ""
+        self._said: dict[str, str] = {}
+        """By open turn: its last reply."""
+        self._retry = self._todos = ""
 
     @property
     def requests(self) -> list[Request]:
@@ -49,9 +51,7 @@ class View:
 
     def live(self, question: str) -> ANSI:
         room, turns = max(self._console.height - 10, 4), self.tree.turns
-        roots = [task for task in self.tasks if not task.outcome]
-        if turns and not turns[-1].outcome:
-            roots = [*(t for t in roots if not t.path.startswith(f"{turns[-1].path}/")), turns[-1]]
+        roots = [turn for turn in turns if not turn.outcome]
         rows = [row for root in roots for row in tree_lines(root)][-(room // 2) :]
         parts: list[RenderableType] = [tree_line(*row) for row in rows]
         if roots and self._todos:
@@ -66,7 +66,6 @@ class View:
     def _finished_by(self, event: Event) -> list[RenderableType]:
         match event:
             case events.TurnStarted():
-                self._said = ""
                 return [Text(f"> {inert(event.prompt)}", "bold cyan")]
             case events.TextDelta():
                 self._writing.append(event.text)
@@ -74,17 +73,18 @@ class View:
                 self._writing.clear()
             case events.ModelReplied():
                 self._writing.clear()
-                self._said = event.reply.text
-                return [_markdown(self._said)] if self._said.strip() else []
+                said = self._said[event.path] = event.reply.text
+                return [_markdown(said)] if said.strip() else []
             case events.TurnFinished():
                 self._writing.clear()
                 turn, outcome = self.tree.nodes[event.path], event.outcome
                 parts: list[RenderableType] = []
                 if turn.children:
                     parts += [tree_line(*row) for row in tree_lines(turn)]
+                said = self._said.pop(event.path, "")
                 if outcome.status != "done":
                     parts.append(Text(inert(outcome.note or outcome.status), "yellow"))
-                elif outcome.text != self._said:  # A flow's result, or one that a hook changed.
+                elif outcome.text != said:  # A flow's result, or one that a hook changed.
                     parts.append(_markdown(outcome.text))
                 return parts
         return []

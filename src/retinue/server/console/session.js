@@ -21,13 +21,14 @@ export async function sessionPage(main, id, signal) {
     const view = await get(path);
     const follows = !status || innerHeight + scrollY > document.body.scrollHeight - 80;
     status = view.status;
+    const atRest = !["running", "queued", "interrupted"].includes(status);
     head.replaceChildren(...[
       h("h2", {}, view.info.title), pill(status),
       h("small", {}, `${tokens(view.usage)}, ${dollars(view.usage.cost)}`),
       ["running", "queued", "paused"].includes(status) && stop,
-      ["interrupted", "failed"].includes(status) && resume,
+      (["interrupted", "failed"].includes(status) || (status === "paused" && view.error)) && resume,
     ].filter(Boolean));
-    for (const call of status === "paused" ? view.turns.at(-1).calls : []) {
+    for (const call of atRest ? view.turns.flatMap((turn) => turn.calls) : []) {
       if (call.status === "running") call.status = "waiting";
     }
     sync(turns, view.turns, (turn) => JSON.stringify(turn), (turn) => turnPart(path, turn));
