@@ -10,6 +10,7 @@ from support.folders import PAYMENT, ROOT
 from retinue import Agent
 from retinue.messages import Reply, ToolCall, ToolMessage, UserMessage
 from retinue.models import ModelRequest
+from retinue.models.prompting import opening
 from retinue.models.steering import Steering
 from retinue.runtime.functions import tool
 from retinue.runtime.tool import Toolbox
@@ -40,13 +41,22 @@ def pay(item: str, price: float, iban: str, note: str | None = None) -> None: ..
 def saved() -> None: ...
 
 
-def lookup(city: str) -> None: ...
+def lookup(city: str, day: str | None = None) -> None: ...
+
+
+def delete(path: str, customer: str = "*") -> None: ...
+
+
+def deleting(path, **more):
+    return {"name": "delete", "arguments": {"path": path, **more}}
 
 
 def converse(prompt, *written, earlier=(), asks=False, **options):
     """What the harness makes of a model that writes these things in turn."""
     helper = Agent("helper", tools=[tool(lookup, read_only=True)])
-    box = Toolbox([tool(pay, approval=True), tool(saved), helper, *helper.tools], "a")
+    effects = [tool(pay, approval=True), tool(saved), tool(delete)]
+    buyer = Agent("buyer", inputs={"item": str, "iban": {"optional": True}}, tools=effects)
+    box = Toolbox([*effects, helper, buyer, *helper.tools], "a")
     texts = [
         item if isinstance(item, str) else f"<tool_call>{json.dumps([item])}" for item in written
     ]
@@ -67,8 +77,8 @@ def paying(**changes):
     return {"name": "pay", "arguments": {"item": "mug", "price": 8.5, "iban": "DE123456"} | changes}
 
 
-def looking(city):
-    return {"name": "lookup", "arguments": {"city": city}}
+def looking(city, **more):
+    return {"name": "lookup", "arguments": {"city": city, **more}}
 
 
 def after(written, result):
@@ -81,7 +91,7 @@ NONE = "<tool_call>[]"
 
 def test_values_that_were_given_pass_and_made_up_ones_are_asked_for():
     prompt = "A mug at 8,50 from DE12 3456"
-    assert converse(prompt, paying(note="n/a")) == [("pay", paying()["arguments"])]
+    assert converse(prompt, paying()) == [("pay", paying()["arguments"])]
     assert converse(prompt, paying(iban="GB999999"), looking("mug"))[0][0] == "lookup"
     assert converse(prompt, paying(price=100), NONE, "Which price?") == "Which price?"
     assert "saved" not in converse.prompts[1].grammar
@@ -89,10 +99,69 @@ def test_values_that_were_given_pass_and_made_up_ones_are_asked_for():
     assert converse(prompt, paying(price=100), NONE, delegated=True).startswith("Nothing was")
 
 
-def test_a_bent_name_is_copied_and_a_made_up_folder_is_dropped():
+def test_a_bent_name_is_copied():
     assert converse("Go to Porto", looking("PTP"), looking("Porto"))[0][1] == {"city": "Porto"}
     assert '"enum": ["Porto"]' in converse.prompts[1].grammar
-    assert converse("See a/b.txt", looking("/tmp/a/b.txt"))[0][1] == {"city": "a/b.txt"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written"),
+    [
+        ("Delete notes.txt in the old folder", deleting("old/notes.txt")),
+        ("In old, under 2024, delete notes.txt.", deleting("./old/2024/notes.txt")),
+        ("Delete notes.txt from /srv/old", deleting("/srv/old/notes.txt")),
+        ("Delete notes.txt", deleting("notes.txt", customer="")),
+        ("Delete notes.txt for Bob", deleting("notes.txt", customer="bob")),
+        ("Delete notes.txt for bob in acme", deleting("notes.txt", customer="acme/bob")),
+        ("A mug at 8.5 from DE123456", paying(note=None)),
+    ],
+)
+def test_a_call_whose_values_were_said_passes_as_written(prompt, written):
+    assert converse(prompt, written) == [(written["name"], written["arguments"])]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        deleting("old/notes.txt"),
+        deleting("path/notes.txt"),
+        deleting("/notes.txt"),
+        deleting("/folder/notes.txt"),
+        deleting("../notes.txt"),
+        deleting("~/notes.txt"),
+        deleting("notes.txt", customer="bob"),
+        deleting("notes.txt", customer="n/a"),
+    ],
+    ids=lambda written: " ".join(written["arguments"].values()),
+)
+def test_an_effect_with_a_made_up_folder_or_option_is_vetoed(written):
+    assert converse("Delete notes.txt in that folder...", written, NONE, "Which?") == "Which?"
+    assert "delete" not in converse.prompts[1].grammar
+    assert "Nothing was done" in converse.prompts[2].turns[-1][1]
+
+
+def test_a_look_up_or_a_sub_agent_writes_its_call_again_without_a_made_up_option():
+    invented = looking("Oslo", day="Monday")
+    assert converse("oslo or rome", invented, looking("Rome")) == [("lookup", {"city": "Rome"})]
+    assert '"day"' in converse.prompts[0].grammar and '"day"' not in converse.prompts[1].grammar
+    assert converse("oslo", invented, invented, NONE, "When?") == "When?"
+    buying = [{"name": "buyer", "arguments": {"item": "mug", **x}} for x in ({"iban": "GB99"}, {})]
+    assert converse("Buy a mug", *buying) == [("buyer", {"item": "mug"})]
+    assert '"iban"' not in converse.prompts[1].grammar
+
+
+def test_an_effect_is_not_forced_to_make_an_option_up():
+    converse("A mug at 8.5 from DE123456", paying())
+    assert '"required": ["item", "price", "iban"]' in converse.prompts[0].grammar
+    assert '"required": ["item", "iban"]' in converse.prompts[0].grammar
+
+
+@pytest.mark.parametrize("arguments", ["", '{"path": "no'])
+def test_a_call_that_ran_out_of_tokens_is_reported_as_cut_off(arguments):
+    request = ModelRequest("", (UserMessage("Go"),), Toolbox([tool(delete)], "a").specs)
+    written = iter([(opening("delete") + arguments, True), ("Deleted.", False)])
+    text, calls, cut = Steering(request, lambda *_: next(written), ()).reply()
+    assert (text, [call.arguments for call in calls], cut) == ("", [arguments], True)
 
 
 def test_a_step_is_not_redone_but_another_subject_is_allowed():

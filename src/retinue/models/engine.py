@@ -107,7 +107,7 @@ def _serve(folder: str, quantization: str, output: TextIO) -> None:
             for chunk in runner.send_chat_completion_request(request):  # type: ignore[union-attr]
                 choice, used = chunk.choices[0], chunk.usage
                 usage = used and (used.prompt_tokens, used.completion_tokens)
-                cut = choice.finish_reason == "length"
+                cut = choice.finish_reason not in (None, "stop", "tool_calls")
                 say(text=choice.delta.content or "", cut=cut, usage=usage)
                 if select.select([sys.stdin], [], [], 0)[0]:  # Its parent has heard enough.
                     break

@@ -86,7 +86,7 @@ class LocalModel(Model):
                         on_text(piece["text"])
                     if text.startswith(prompt.give_up):
                         break
-                    cut = piece["cut"]
+                    cut = cut or piece["cut"]
                     if piece["usage"]:
                         usage += Usage(0, *piece["usage"])
                         context = max(context, sum(piece["usage"]))

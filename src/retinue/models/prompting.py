@@ -1,7 +1,7 @@
 """Prompts and grammars for a small model. Calls are in the notation that SmolLM2 was trained on."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -36,9 +36,15 @@ def for_intent(said: str) -> Prompt:
 
 
 def for_call(
-    request: ModelRequest, tools: Sequence[ToolSpec], insist: bool, give_up: tuple[str, ...]
+    request: ModelRequest,
+    tools: Sequence[ToolSpec],
+    insist: Collection[str],
+    give_up: tuple[str, ...],
 ) -> Prompt:
-    """It is shown every tool, so that the prefix stays cached, and may call only these."""
+    """It is shown every tool, so that the prefix stays cached, and may call only these.
+
+    `insist` names the tools whose optional strings it must fill in.
+    """
     otherwise = f"When no call is needed, or the task is done, reply {OPEN}[]{CLOSE}"
     return Prompt(transcript(request, otherwise), _call_grammar(tools, insist), give_up)
 
@@ -107,19 +113,18 @@ def _written(calls: Sequence[ToolCall]) -> str:
     return f"{OPEN}{json.dumps(listed, ensure_ascii=False)}{CLOSE}"
 
 
-def _call_grammar(tools: Sequence[ToolSpec], insist: bool) -> str:
+def _call_grammar(tools: Sequence[ToolSpec], insist: Collection[str]) -> str:
     rules = [f'start: "{OPEN}[]" | ' + " | ".join(f"c{n}" for n in range(len(tools)))]
     for number, tool in enumerate(tools):
         rules.append(f'c{number}: {json.dumps(opening(tool.name))} a{number} "}}]"')
-        rules.append(
-            f"a{number}: {_held_to(_filled_in(tool.parameters) if insist else tool.parameters)}"
-        )
+        schema = _filled_in(tool.parameters) if tool.name in insist else tool.parameters
+        rules.append(f"a{number}: {_held_to(schema)}")
     return "\n".join(rules)
 
 
 def _filled_in(schema: Json) -> Json:
-    """With its optional strings required. Left free, a model skips an identifier that it was given;
-    what it makes up in place of one is dropped afterwards."""
+    """With its optional strings required. Left free, a model skips an identifier that it was given.
+    If it makes one up instead, it gets another try without that argument."""
     text = {"type": "string"}
     optional = {
         name: text | {"maxLength": 60}

@@ -2,7 +2,8 @@
 
 It has a pass that may only write a call and, if it writes none, a pass that may only write an
 answer. Such a model redoes steps, makes values up, briefs a sub-agent badly and does not know when
-to stop. An aid narrows its choice, or vetoes a call, and it then chooses without that tool.
+to stop. An aid narrows its choice, or vetoes a call, and it then chooses without that tool. No aid
+edits a call that the model wrote.
 """
 
 import json
@@ -10,9 +11,9 @@ from collections.abc import Callable, Collection
 from itertools import takewhile
 
 from retinue.messages import Json, ToolCall, ToolMessage, UserMessage, json_object
-from retinue.models import prompting
+from retinue.models import grounding, prompting
 from retinue.models.base import ModelRequest, ToolSpec, new_call_id
-from retinue.models.grounding import MadeUp, grounded, has_identifier, occurs, with_names_of
+from retinue.models.grounding import has_identifier, occurs
 from retinue.models.prompting import Prompt, as_json, opening
 
 Generate = Callable[[Prompt, bool], tuple[str, bool]]
@@ -41,18 +42,24 @@ class Steering:
         tools = [] if request.answer_only else list(filter(self._is_open, request.tools))
         briefed = [tool for tool in tools if self._writes_brief(tool)]
         give_up = (*self._repeats(), *(opening(tool.name) for tool in briefed))
-        insist = "grounding" in self._aids and has_identifier(self._asked[-1].text)
+        has_code = "grounding" in self._aids and has_identifier(self._asked[-1].text)
+        insist = [tool.name for tool in tools if has_code and self._may_try_again(tool)]
         while tools:
-            written, _ = self._generate(prompting.for_call(request, tools, insist, give_up), False)
+            prompt = prompting.for_call(request, tools, insist, give_up)
+            written, cut = self._generate(prompt, False)
             chosen = next((tool for tool in tools if written.startswith(opening(tool.name))), None)
             if chosen is None:
                 break
             arguments = self._brief() if chosen in briefed else self._arguments(written, chosen)
-            if arguments is None and (copying := self._held_to_names(chosen, written)):
-                again = prompting.for_call(request, [copying], False, give_up)
-                arguments = self._arguments(self._generate(again, False)[0], chosen)
+            if arguments is None and not cut and (narrower := self._narrower(chosen, written)):
+                prompt = prompting.for_call(request, [narrower], insist, give_up)
+                written, cut = self._generate(prompt, False)
+                arguments = self._arguments(written, chosen)
             if arguments is not None:
                 return "", (ToolCall(new_call_id(), chosen.name, as_json(arguments)),), False
+            if cut and _written_arguments(written) is None:
+                partial = written.removeprefix(opening(chosen.name))
+                return "", (ToolCall(new_call_id(), chosen.name, partial),), True
             tools.remove(chosen)
             if self._lacking:  # A missing fact is to be looked up, not got round by another deed.
                 lookups = [tool for tool in tools if request.stakes.get(tool.name) == "none"]
@@ -103,32 +110,40 @@ class Steering:
 
     def _arguments(self, written: str, tool: ToolSpec) -> Json | None:
         """None for a call that is vetoed."""
-        if written.startswith(self._repeats()):
-            return None
-        try:
-            arguments: Json = json.loads(written.removeprefix(prompting.OPEN))[0]["arguments"]
-        except ValueError:  # It wrote no call, or ran on to the limit on tokens.
+        arguments = _written_arguments(written)
+        if arguments is None or written.startswith(self._repeats()):
             return None
         has_acted = "high" in self._done and self._request.stakes.get(tool.name) == "high"
         if "stopping" in self._aids and has_acted and not self._has_new_subject(arguments):
             return None
-        try:
-            return (
-                grounded(arguments, tool, self._request) if "grounding" in self._aids else arguments
-            )
-        except MadeUp as missing:
+        if "grounding" in self._aids and (
+            made_up := grounding.made_up(arguments, tool, self._request)
+        ):
             if self._request.stakes.get(tool.name) == "high" or not self._results:
+                missing = made_up[0].replace("_", " ")
                 self._lacking = (
                     self._lacking or f"{tool.name} needs the {missing}, which was not given"
                 )
             return None
+        return arguments
 
-    def _held_to_names(self, tool: ToolSpec, written: str) -> ToolSpec | None:
-        """A look-up that bent the user's names gets one more try, which can only copy them."""
+    def _may_try_again(self, tool: ToolSpec) -> bool:
+        """An effect may not: with an argument left out, it would act on that one's default."""
+        return self._request.stakes.get(tool.name) == "none" or tool.name in self._request.agents
+
+    def _narrower(self, tool: ToolSpec, written: str) -> ToolSpec | None:
+        """The tool for one more try after a veto. It lacks the options that were made up, and a
+        look-up that bent the user's names can only copy them."""
+        repeats = written.startswith(self._repeats())
+        if repeats or "grounding" not in self._aids or not self._may_try_again(tool):
+            return None
+        made_up = set(grounding.made_up(_written_arguments(written) or {}, tool, self._request))
+        if options := made_up - set(tool.parameters.get("required", ())):
+            tool = grounding.without(options, tool)
+            if options == made_up:
+                return tool
         is_lookup = self._request.stakes.get(tool.name) == "none"
-        if is_lookup and "grounding" in self._aids and not written.startswith(self._repeats()):
-            return with_names_of(self._asked[-1].text, tool)
-        return None
+        return grounding.with_names_of(self._asked[-1].text, tool) if is_lookup else None
 
     def _has_new_subject(self, arguments: Json) -> bool:
         """Something that the user named, and that no such call has yet been about."""
@@ -151,3 +166,12 @@ class Steering:
             kept = [result.text for result in results[-3:] if len(result.text) <= SHORT]
             text = "\n".join([*kept, text.strip()])
         return text.strip(), (), cut
+
+
+def _written_arguments(written: str) -> Json | None:
+    """None if it wrote no call, or did not finish it."""
+    try:
+        arguments: Json = json.loads(written.removeprefix(prompting.OPEN))[0]["arguments"]
+    except (ValueError, LookupError):
+        return None
+    return arguments
