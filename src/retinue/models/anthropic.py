@@ -18,6 +18,7 @@ from retinue.messages import (
     json_object,
 )
 from retinue.models.base import ModelRequest, Sink, ToolSpec
+from retinue.models.endings import stop_of
 from retinue.models.failures import error_text, failure_of
 from retinue.models.http import HttpModel, Reader, Vendor, encode
 from retinue.models.schemas import strict_schema
@@ -173,7 +174,7 @@ class _Reader(Reader):
         if self._stop == "model_context_window_exceeded":
             self._sink.retrying("The context window is full.", 0)
             raise ContextOverflow("its context window filled up as it wrote")
-        refused = self._stop == "refusal"
+        refused = stop_of(self._stop) == "refusal"
         blocks = [b for b in self._blocks if b["type"] != "text" or b["text"].strip()]
         calls = tuple(
             ToolCall(b["id"], b["name"], self._written.get(b["id"]) or as_text(b["input"]))
@@ -185,11 +186,7 @@ class _Reader(Reader):
         return Reply(
             "".join(block["text"] for block in self._blocks if block["type"] == "text"),
             calls,
-            "refusal"
-            if refused
-            else "length"
-            if self._stop in ("max_tokens", "pause_turn")
-            else "end",
+            stop_of(self._stop, calls),
             self._usage,
             self._model,
             "".join(block.get("thinking", "") for block in blocks),

@@ -4,8 +4,9 @@ from typing import Any
 
 from retinue.errors import ConfigError, ContextOverflow, ModelError
 from retinue.extras import needs
-from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage
+from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage, as_text
 from retinue.models.base import Model, ModelRequest, Sink
+from retinue.models.endings import stop_of
 from retinue.models.failures import is_transient
 
 with needs("providers"):
@@ -100,15 +101,15 @@ class Bridge(Model):
 
     def _ours(self, response: "messages.ModelResponse") -> Reply:
         used = response.usage
-        stops: Any = {"length": "length", "content_filter": "refusal"}
+        calls = tuple(
+            ToolCall(c.tool_call_id, c.tool_name, "" if c.args is None else as_text(c.args))
+            for c in response.tool_calls
+        )
         signed = any(getattr(p, "signature", None) or p.provider_details for p in response.parts)
         return Reply(
             response.text or "",
-            tuple(
-                ToolCall(c.tool_call_id, c.tool_name, c.args_as_json_str())
-                for c in response.tool_calls
-            ),
-            stops.get(response.finish_reason, "end"),
+            calls,
+            stop_of(_finish_reason(response), calls),
             Usage(
                 1,
                 used.input_tokens,
@@ -122,3 +123,13 @@ class Bridge(Model):
             if signed
             else None,
         )
+
+
+def _finish_reason(response: "messages.ModelResponse") -> str | None:
+    """pydantic-ai's word for it, or the server's own where pydantic-ai does not know that one."""
+    reason, servers = response.finish_reason, (response.provider_details or {}).get("finish_reason")
+    if response.state != "complete" and reason != "content_filter":
+        return response.state
+    if reason == "stop" and response.provider_url and not servers:
+        return None  # It says "stop" for a server that said nothing.
+    return reason or servers

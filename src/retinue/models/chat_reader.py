@@ -15,6 +15,7 @@ from retinue.messages import (
     json_object,
 )
 from retinue.models.base import Sink, new_call_id
+from retinue.models.endings import is_whole, stop_of
 from retinue.models.failures import error_text, failure_of, is_transient
 from retinue.models.http import Reader
 
@@ -88,11 +89,12 @@ class ChatReader(Reader):
         self._echo: Json = {}
         self._usage = _Usage()
         self._finish: str | None = None
+        """Empty if the reply ended and the server gave no reason."""
         self._refused = False
 
     def event(self, data: bytes) -> None:
         if data == b"[DONE]":
-            self._finish = self._finish or "stop"
+            self._finish = self._finish or ""
             return
         chunk = _decode(data)
         if chunk.error:
@@ -100,8 +102,9 @@ class ChatReader(Reader):
         if chunk.usage:
             self._usage = chunk.usage
         for choice in chunk.choices or ():
-            if choice.finish_reason or choice.message:
-                self._finish = choice.finish_reason or "stop"
+            # A gateway may add a "stop" of its own after the server's word for a cut.
+            if (choice.finish_reason or choice.message) and stop_of(self._finish) == "end":
+                self._finish = choice.finish_reason or self._finish or ""
             delta = choice.delta or choice.message
             if delta is None:
                 continue
@@ -131,11 +134,11 @@ class ChatReader(Reader):
         extras = [draft.extra for draft in self._calls]
         read = self._usage.prompt_tokens_details or _NO_DETAILS
         written = self._usage.completion_tokens_details or _NO_DETAILS
-        refused = self._refused or self._finish == "content_filter"
+        made = tuple(calls.values())
         return Reply(
             "".join(self._text),
-            tuple(calls.values()),
-            "refusal" if refused else "length" if self._finish == "length" else "end",
+            made,
+            "refusal" if self._refused else stop_of(self._finish, made),
             Usage(
                 1,
                 self._usage.prompt_tokens or 0,
@@ -174,7 +177,7 @@ class ChatReader(Reader):
             if delta.index in (None, draft.index) and (not delta.id or draft.id in ("", delta.id)):
                 starts_another = (function.name and draft.name) and (
                     function.name != draft.name
-                    or (function.arguments and _is_complete("".join(draft.arguments)))
+                    or (function.arguments and is_whole("".join(draft.arguments)))
                 )
                 return None if starts_another else draft
         return None
@@ -184,17 +187,13 @@ class ChatReader(Reader):
             # Groq checks calls itself. Passed on, the bad call gets an error that can be acted on.
             case {"code": "tool_use_failed", "failed_generation": str(written)}:
                 call = json_object(written) or {}
-                arguments = as_text(call.get("arguments", written))
+                arguments = as_text(call.get("arguments", "" if "name" in call else written))
                 self._calls.append(_Draft(None, "", str(call.get("name", "")), [arguments]))
-                self._finish = "tool_calls"
+                self._finish = self._finish or ""
             case {"status_code": int(status)} | {"code": int(status)}:
                 raise failure_of(error_text(error), is_transient(status))
             case _:
                 raise failure_of(error_text(error), "invalid_request" not in str(error))
-
-
-def _is_complete(arguments: str) -> bool:
-    return arguments.rstrip().endswith("}") and json_object(arguments) is not None
 
 
 def _merge_details(details: list[Json], delta: _Delta) -> None:

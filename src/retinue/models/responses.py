@@ -6,6 +6,7 @@ from retinue.errors import ModelError
 from retinue.messages import Json, Media, Message, Reply, ToolCall, Usage, UserMessage
 from retinue.models.base import ModelRequest, Sink, ToolSpec
 from retinue.models.catalogue import openai_effort
+from retinue.models.endings import Stop, is_whole, stop_of
 from retinue.models.failures import error_text, failure_of
 from retinue.models.http import HttpModel, Reader, Vendor, encode
 from retinue.models.schemas import strict_schema
@@ -73,6 +74,7 @@ class _Reader(Reader):
     def __init__(self, model: str, sink: Sink) -> None:
         super().__init__(model, sink)
         self._items: list[Json] = []
+        self._calls_begun = 0
         self._response: Json | None = None
 
     def event(self, data: bytes) -> None:
@@ -84,10 +86,14 @@ class _Reader(Reader):
                 self._sink.text(event["delta"])
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 self._sink.reasoning(event["delta"])
+            case "response.output_item.added":
+                self._calls_begun += event["item"]["type"] == "function_call"
             case "response.output_item.done":  # The earlier copy's reasoning may be partial.
                 self._items.append(event["item"])
-            case "response.completed" | "response.incomplete" | "response.failed":
+            case "response.completed":
                 self._response = event["response"]
+            case "response.incomplete" | "response.failed":
+                self._response = event["response"] | {"status": "incomplete"}
             case "error":
                 self._response = {"error": event.get("error") or event}
             case None:
@@ -109,19 +115,18 @@ class _Reader(Reader):
             if item["type"] == "reasoning"
             for part in (*(item.get("summary") or ()), *(item.get("content") or ()))
         ]
-        cut = (response.get("incomplete_details") or {}).get("reason")
-        refused = cut == "content_filter" or any(part["type"] == "refusal" for part in parts)
+        refused = any(part["type"] == "refusal" for part in parts)
         counts = response.get("usage") or {}
         read, written = (counts.get(f"{side}_tokens_details") or {} for side in ("input", "output"))
         cited = (note for part in parts for note in part.get("annotations") or ())
         return Reply(
             "".join(part.get("text") or part.get("refusal") or "" for part in parts),
             tuple(
-                ToolCall(item["call_id"], item["name"], item["arguments"])
+                ToolCall(item["call_id"], item["name"], item.get("arguments") or "")
                 for item in items
                 if item["type"] == "function_call"
             ),
-            "refusal" if refused else "length" if cut else "end",
+            "refusal" if refused else self._stop(response, items),
             Usage(
                 1,
                 counts.get("input_tokens") or 0,
@@ -135,6 +140,21 @@ class _Reader(Reader):
             opaque=_to_echo(items),
             sources=tuple(dict.fromkeys(note["url"] for note in cited if "url" in note)),
         )
+
+    def _stop(self, response: Json, items: list[Json]) -> Stop:
+        """Some servers call a response completed though one of its items is not."""
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        if (stop := stop_of(reason or response.get("status"))) != "end":
+            return stop
+        ended = sum(item["type"] == "function_call" for item in items)
+        cut = ended < self._calls_begun or any(map(_is_cut, items))
+        return "length" if cut else "end"
+
+
+def _is_cut(item: Json) -> bool:
+    if item["type"] == "function_call" and item.get("status") == "in_progress":
+        return not is_whole(item.get("arguments") or "")
+    return item["type"] in ("function_call", "message") and item.get("status") == "incomplete"
 
 
 def _to_echo(items: list[Json]) -> list[Json] | None:
