@@ -21,6 +21,7 @@ from retinue.messages import ToolMessage, UserMessage
 from retinue.models import ModelRequest, choice, http
 from retinue.models.base import ToolSpec
 from retinue.models.bridge import Bridge
+from retinue.models.fallback import Fallback
 from retinue.project import Project
 from retinue.testing import call
 
@@ -31,6 +32,7 @@ every_api = pytest.mark.parametrize("model", MODELS)
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(http, "FIRST_DELAY", 0.001)
+    monkeypatch.setattr(http, "_held_until", {})
 
 
 class Heard:
@@ -345,6 +347,64 @@ async def test_one_429_slows_every_request_to_that_provider(server):
         if type(event).__name__ == "Retrying":
             await Session(Agent("main"), model="openai-chat:other").send("go")
             assert time.monotonic() - started >= 0.4
+
+
+async def ask(model):
+    return await model.reply(ModelRequest("", (UserMessage("go"),)), Heard())
+
+
+@pytest.mark.parametrize(
+    ("other", "waits"),
+    [
+        ({"api_key": "secret-a", "headers": {"x-tenant": "a"}}, True),
+        ({"api_key": "secret-b", "headers": {"X-Tenant": "a"}}, False),
+        ({"api_key": "secret-a", "headers": {"X-Tenant": "b"}}, False),
+    ],
+)
+async def test_a_429_holds_only_those_with_the_same_credentials(server, other, waits):
+    server.queue, server.scripts[""] = [failure(429, **{"Retry-After": "60"})], ["ok"]
+    first, sink = choice.build(CHAT, api_key="secret-a", headers={"X-Tenant": "a"}), Heard()
+    held = asyncio.Event()
+    sink.retrying = lambda *_: held.set()
+    limited = asyncio.create_task(first.reply(ModelRequest("", (UserMessage("go"),)), sink))
+    await held.wait()
+    second = asyncio.create_task(ask(choice.build(CHAT, **other)))
+    done, _ = await asyncio.wait([second], timeout=0.5 if waits else 10)
+    limited.cancel(), second.cancel()
+    assert bool(done) != waits and "secret" not in repr(http._held_until)
+
+
+async def test_holds_that_have_ended_are_forgotten(server):
+    server.scripts[""] = ["ok"]
+    for number in range(5):
+        server.queue = [failure(429)]
+        await ask(choice.build(CHAT, api_key=f"key-{number}"))
+    assert len(http._held_until) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "failures", "status", "retryable"),
+    [
+        (CHAT, [failure(415)], 415, False),
+        (CHAT, [failure(413)], 413, False),
+        (OPENAI, [failure(503)], 503, True),
+        (CHAT, [Raw(sse({"error": {"code": 400, "message": "no"}}))], 400, False),
+        (GEMINI, [Raw(sse(apis.Gemini.failure))], 503, True),
+        ("pydantic-ai:openai-chat:test", [failure(400)], 400, False),
+        ([CHAT, GEMINI], [failure(503), failure(401)], 503, True),
+        ([CHAT, GEMINI], [failure(401), failure(400)], 400, False),
+    ],
+)
+async def test_a_failure_keeps_its_status(server, monkeypatch, model, failures, status, retryable):
+    monkeypatch.setenv("OPENAI_API_KEY", "k")
+    server.queue = list(failures)
+    if isinstance(model, list):
+        built = Fallback(*(choice.build(spec, retries=0) for spec in model))
+    else:
+        built = choice.build(model, **({"retries": 0} if model in MODELS else {}))
+    with pytest.raises(http.ModelError) as raised:
+        await ask(built)
+    assert (raised.value.status, raised.value.retryable) == (status, retryable)
 
 
 async def test_a_fallback_list(server):

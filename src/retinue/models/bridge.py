@@ -7,7 +7,7 @@ from retinue.extras import needs
 from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage, as_text
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.endings import stop_of
-from retinue.models.failures import is_transient
+from retinue.models.failures import is_transient, with_status
 
 with needs("providers"):
     from pydantic_ai import direct, exceptions, messages, models, tools
@@ -73,13 +73,16 @@ class Bridge(Model):
                         ):
                             sink.reasoning(text)
                 return self._ours(stream.get())
-        except exceptions.ModelContextWindowExceededError as error:
-            raise ContextOverflow(f"{self.name} failed: {error}") from None
-        except exceptions.ModelHTTPError as error:
-            retryable = is_transient(error.status_code)
-            raise ModelError(f"{self.name} failed: {error}", retryable=retryable) from None
         except exceptions.AgentRunError as error:
-            raise ModelError(f"{self.name} failed: {error}") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> ModelError:
+        told = f"{self.name} failed: {error}"
+        status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 0
+        if isinstance(error, exceptions.ModelContextWindowExceededError):
+            return with_status(ContextOverflow(told), status)
+        retryable = is_transient(status) or isinstance(error, exceptions.ModelConnectionError)
+        return with_status(ModelError(told, retryable=retryable), status)
 
     def _theirs(self, message: Message) -> Any:
         media = [messages.BinaryContent(one.data, media_type=one.mime) for one in message.media]

@@ -191,7 +191,7 @@ class ChatReader(Reader):
                 self._calls.append(_Draft(None, "", str(call.get("name", "")), [arguments]))
                 self._finish = self._finish or ""
             case {"status_code": int(status)} | {"code": int(status)}:
-                raise failure_of(error_text(error), is_transient(status))
+                raise failure_of(error_text(error), is_transient(status), status)
             case _:
                 raise failure_of(error_text(error), "invalid_request" not in str(error))
 

@@ -36,16 +36,22 @@ def http_failure(
         headers.get("x-should-retry", ""),
         is_transient(status) and not _OUT_OF_CREDIT.search(body),
     )
-    error = failure_of(f"HTTP {status}: {text[:1000].strip().rstrip('.')}.{mend}", retryable)
-    error.status, error.retry_after = status, _retry_after(headers, body)
+    message = f"HTTP {status}: {text[:1000].strip().rstrip('.')}.{mend}"
+    error = failure_of(message, retryable, status)
+    error.retry_after = _retry_after(headers, body)
     return error
 
 
-def failure_of(message: str, retryable: bool) -> ModelError:
+def failure_of(message: str, retryable: bool, status: int = 0) -> ModelError:
     """Providers tell a full context window from other bad requests only in words."""
     if _OVERFLOW.search(message) and not re.search("(?i)HTTP 429|rate.?limit|per min", message):
-        return ContextOverflow(message)
-    return ModelError(message, retryable=retryable)
+        return with_status(ContextOverflow(message), status)
+    return with_status(ModelError(message, retryable=retryable), status)
+
+
+def with_status(error: ModelError, status: int) -> ModelError:
+    error.status = status
+    return error
 
 
 def is_transient(status: int) -> bool:

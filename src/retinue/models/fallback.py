@@ -3,6 +3,7 @@
 from retinue.errors import ContextOverflow, ModelError
 from retinue.messages import Reply
 from retinue.models.base import Model, ModelRequest, Sink
+from retinue.models.failures import with_status
 
 
 class Fallback(Model):
@@ -22,6 +23,9 @@ class Fallback(Model):
             except ContextOverflow:
                 raise
             except ModelError as error:
-                failures.append(str(error))
+                failures.append(error)
                 sink.retrying(str(error), 0)
-        raise ModelError(" Then ".join(failures))
+        # If one model may yet answer, so may the list.
+        last = ([failure for failure in failures if failure.retryable] or failures)[-1]
+        told = " Then ".join(map(str, failures))
+        raise with_status(ModelError(told, retryable=last.retryable), last.status)

@@ -152,7 +152,8 @@ class _Reader(Reader):
     def event(self, data: bytes) -> None:
         event = decode(data)
         if error := event.get("error"):
-            raise failure_of(error_text(error), is_transient(error.get("code") or 500))
+            status = error.get("code") or 0
+            raise failure_of(error_text(error), is_transient(status or 500), status)
         self._counts = event.get("usageMetadata") or self._counts
         if "promptFeedback" in event and event["promptFeedback"].get("blockReason"):
             self._finish = "SAFETY"

@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -18,7 +19,7 @@ from retinue.errors import ConfigError, ModelError
 from retinue.messages import Json, Message, Reply
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.connections import client, proxy_for
-from retinue.models.failures import http_failure
+from retinue.models.failures import http_failure, with_status
 from retinue.models.sse import EventSplitter
 
 T = TypeVar("T")
@@ -28,8 +29,8 @@ RETRIES_UNREACHABLE = 2
 """A server that cannot be reached at all is more often off than busy."""
 SEQUELS = 10
 
-_held_until: dict[str, float] = {}
-"""For each server that answered 429: the time before which no request goes to it."""
+_held_until: dict[bytes, float] = {}
+"""For each account that was answered 429: the time before which it sends no request."""
 
 encode = msgspec.json.Encoder().encode
 
@@ -105,7 +106,8 @@ class HttpModel(Model):
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{self._key_variable} holds a character that no key has.")
         self._headers = {"Content-Type": "application/json", **self.headers(), **(headers or {})}
-        self._proxy, self._origin = proxy_for(self._url), str(self._url.origin())
+        self._proxy = proxy_for(self._url)
+        self._account = _account(self._url, self._key, headers or {})
         self._timeout = aiohttp.ClientTimeout(sock_connect=min(timeout, 15), sock_read=timeout)
 
     def default_url(self) -> str:
@@ -172,7 +174,7 @@ class HttpModel(Model):
         while True:
             retries = self._retries
             try:
-                while (wait := _held_until.get(self._origin, 0) - time.monotonic()) > 0:
+                while (wait := _held_until.get(self._account, 0) - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 reader = self.reader(sink)
                 await self._attempt(body, reader)
@@ -194,6 +196,7 @@ class HttpModel(Model):
                 )
             except aiohttp.ClientResponseError as error:  # Its own text holds the proxy's URL.
                 failure = ModelError(f"{error.status} {error.message}", retryable=True)
+                failure.status = error.status
             except aiohttp.ClientError as error:
                 failure = ModelError(f"the connection broke ({error})", retryable=True)
             except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
@@ -204,13 +207,13 @@ class HttpModel(Model):
             hopeless = not failure.retryable or failure.retry_after > LONGEST_RETRY_AFTER
             if hopeless or attempt >= retries:
                 tries = f" (tried {attempt + 1} times)" if attempt else ""
-                raise type(failure)(reason + tries, retryable=failure.retryable)
+                final = type(failure)(reason + tries, retryable=failure.retryable)
+                final.retry_after = failure.retry_after
+                raise with_status(final, failure.status)
             backoff = min(FIRST_DELAY * 2**attempt, LONGEST_DELAY) * random.uniform(0.75, 1)
             delay = failure.retry_after or backoff
             if failure.status == 429:
-                _held_until[self._origin] = max(
-                    _held_until.get(self._origin, 0), time.monotonic() + delay
-                )
+                _hold(self._account, delay)
             sink.retrying(reason, delay)
             await asyncio.sleep(delay)
             attempt += 1
@@ -237,6 +240,20 @@ class HttpModel(Model):
             with suppress(msgspec.DecodeError):  # Cut off; the reader will miss its ending.
                 for data in splitter.finish():
                     take(data)
+
+
+def _account(url: URL, key: str, headers: Mapping[str, str]) -> bytes:
+    """A server and the credentials for it, as a digest so that no key is kept."""
+    custom = sorted((name.lower(), value) for name, value in headers.items())
+    return sha256(ascii((str(url.origin()), url.user, url.password, key, custom)).encode()).digest()
+
+
+def _hold(account: bytes, delay: float) -> None:
+    now = time.monotonic()
+    for other, until in _held_until.copy().items():  # Other threads' loops write to it too.
+        if until <= now:
+            _held_until.pop(other, None)
+    _held_until[account] = max(_held_until.get(account, 0), now + delay)
 
 
 def _merged(base: Json, over: Json) -> Json:
