@@ -54,7 +54,7 @@ class _Message(Struct, frozen=True, omit_defaults=True, dict=True):
 
 
 class Media(Struct, frozen=True, gc=False):
-    """An image or a PDF. A tool may return one, alone or in a list with text."""
+    """An image, a PDF or another file. A tool may return one, alone or in a list with text."""
 
     mime: str
     data: bytes

@@ -17,6 +17,7 @@ from retinue.messages import (
     as_text,
     json_object,
 )
+from retinue.models.attachments import is_text, text_of
 from retinue.models.base import ModelRequest, Sink, ToolSpec
 from retinue.models.endings import stop_of
 from retinue.models.failures import error_text, failure_of
@@ -121,6 +122,8 @@ def _text(text: str) -> Json:
 
 
 def _attachment(media: Media) -> Json:
+    if is_text(media):
+        return _text(text_of(media))
     source = {"type": "base64", "media_type": media.mime, "data": media.base64}
     return {"type": "image" if media.mime.startswith("image/") else "document", "source": source}
 

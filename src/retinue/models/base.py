@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.json import encode
 
 from retinue.messages import Json, Message, Reply
+from retinue.models.attachments import is_text
 from retinue.models.prices import window_of
 
 Stakes = Literal["none", "unknown", "high"]
@@ -54,7 +55,9 @@ def tokens_in(message: Message) -> int:
     size = len(message.text.encode()) + 30
     if isinstance(message, Reply):
         return (size + sum(len(call.arguments) + 60 for call in message.calls)) // 3
-    return size // 3 + 1600 * len(message.media)
+    for media in message.media:
+        size += len(media.data) + 60 if is_text(media) else 3 * 1600
+    return size // 3
 
 
 class Sink(Protocol):

@@ -5,6 +5,7 @@ from typing import Any
 from retinue.errors import ConfigError, ContextOverflow, ModelError
 from retinue.extras import needs
 from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage, as_text
+from retinue.models.attachments import is_text, text_of
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.endings import stop_of
 from retinue.models.failures import is_transient, with_status
@@ -85,7 +86,10 @@ class Bridge(Model):
         return with_status(ModelError(told, retryable=retryable), status)
 
     def _theirs(self, message: Message) -> Any:
-        media = [messages.BinaryContent(one.data, media_type=one.mime) for one in message.media]
+        media = [
+            text_of(one) if is_text(one) else messages.BinaryContent(one.data, media_type=one.mime)
+            for one in message.media
+        ]
         content: Any = [message.text, *media] if media else message.text
         if isinstance(message, UserMessage):
             return messages.ModelRequest([messages.UserPromptPart(content)])

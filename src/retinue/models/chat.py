@@ -13,6 +13,7 @@ from retinue.messages import (
     UserMessage,
     json_object,
 )
+from retinue.models.attachments import file_name, is_text, text_of
 from retinue.models.base import ModelRequest, Sink, ToolSpec
 from retinue.models.catalogue import openai_effort
 from retinue.models.chat_reader import ChatReader
@@ -134,9 +135,11 @@ def _with_attachments(messages: Sequence[Message]) -> list[Message]:
 
 
 def _attachment(media: Media) -> Json:
+    if is_text(media):
+        return {"type": "text", "text": text_of(media)}
     if media.mime.startswith("image/"):
         return {"type": "image_url", "image_url": {"url": media.url}}
-    return {"type": "file", "file": {"filename": "document.pdf", "file_data": media.url}}
+    return {"type": "file", "file": {"filename": file_name(media), "file_data": media.url}}
 
 
 def _tool(tool: ToolSpec) -> list[Json]:

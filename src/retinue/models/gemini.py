@@ -18,6 +18,7 @@ from retinue.messages import (
     as_text,
     json_object,
 )
+from retinue.models.attachments import full_text, is_text, text_of
 from retinue.models.base import ModelRequest, Sink, ToolSpec, new_call_id
 from retinue.models.failures import error_text, failure_of, is_transient
 from retinue.models.http import HttpModel, Reader, Vendor, encode
@@ -93,12 +94,13 @@ class GeminiModel(HttpModel):
         return _Reader(self.name, sink)
 
     def _parts(self, message: Message) -> list[Json]:
-        attached = list(map(_attachment, message.media))
         if isinstance(message, UserMessage):
-            return [{"text": message.text}, *attached]
+            return [{"text": message.text}, *map(_attachment, message.media)]
         if not isinstance(message, Reply):
+            # A result's own parts cannot be text.
+            attached = [_attachment(media) for media in message.media if not is_text(media)]
             response: Json = {"id": message.call.id, "name": message.call.name}
-            response["response"] = {"error" if message.failed else "output": message.text}
+            response["response"] = {"error" if message.failed else "output": full_text(message)}
             if attached and not self._is_old:
                 return [{"functionResponse": response | {"parts": attached}}]
             return [{"functionResponse": response}, *attached]
@@ -114,6 +116,8 @@ class GeminiModel(HttpModel):
 
 
 def _attachment(media: Media) -> Json:
+    if is_text(media):
+        return {"text": text_of(media)}
     return {"inlineData": {"mimeType": media.mime, "data": media.base64}}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from retinue.messages import Json, Reply
+from retinue.models.attachments import full_text
 from retinue.models.base import ModelRequest, ToolSpec
 from retinue.models.prompting import as_json
 
@@ -26,7 +27,7 @@ def occurs(value: str, text: str) -> bool:
 
 def made_up(arguments: Json, tool: ToolSpec, request: ModelRequest) -> list[str]:
     """The names of the arguments whose values the model was never given."""
-    said = [message.text for message in request.messages if not isinstance(message, Reply)]
+    said = [full_text(message) for message in request.messages if not isinstance(message, Reply)]
     told = "\0".join([request.system, *said])
     known = f"{told}\0{as_json(tool.parameters)}"
 

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from retinue.messages import Json, Reply, ToolCall, ToolMessage, UserMessage, json_object
+from retinue.models.attachments import full_text
 from retinue.models.base import ModelRequest, ToolSpec
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -73,9 +74,11 @@ def transcript(request: ModelRequest, otherwise: str) -> list[tuple[str, str]]:
         if isinstance(message, Reply) and message.calls:
             turns.append(("assistant", _written(message.calls)))
         elif isinstance(message, ToolMessage):
-            turns.append(("user", f"{message.call.name} returned: {message.text}"))
+            turns.append(("user", f"{message.call.name} returned: {full_text(message)}"))
         else:
-            turns.append(("assistant" if isinstance(message, Reply) else "user", message.text))
+            turns.append(
+                ("assistant" if isinstance(message, Reply) else "user", full_text(message))
+            )
     return _alternating(turns)
 
 
@@ -83,9 +86,9 @@ def for_answer(request: ModelRequest, lacking: str) -> Prompt:
     turns = [("system", request.system)] if request.system else []
     for message in request.messages:
         if isinstance(message, ToolMessage):
-            turns.append(("user", f"{message.call.name} returned: {message.text}"))
+            turns.append(("user", f"{message.call.name} returned: {full_text(message)}"))
         elif isinstance(message, UserMessage):
-            turns.append(("user", message.text))
+            turns.append(("user", full_text(message)))
         elif not message.calls:
             turns.append(("assistant", message.text))
     if lacking:

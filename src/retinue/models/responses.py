@@ -4,6 +4,7 @@ from msgspec.json import decode
 
 from retinue.errors import ModelError
 from retinue.messages import Json, Media, Message, Reply, ToolCall, Usage, UserMessage
+from retinue.models.attachments import file_name, is_text, text_of
 from retinue.models.base import ModelRequest, Sink, ToolSpec
 from retinue.models.catalogue import openai_effort
 from retinue.models.endings import Stop, is_whole, stop_of
@@ -60,9 +61,11 @@ class ResponsesModel(HttpModel):
 
 
 def _attachment(media: Media) -> Json:
+    if is_text(media):
+        return {"type": "input_text", "text": text_of(media)}
     if media.mime.startswith("image/"):
         return {"type": "input_image", "image_url": media.url, "detail": "auto"}
-    return {"type": "input_file", "filename": "document.pdf", "file_data": media.url}
+    return {"type": "input_file", "filename": file_name(media), "file_data": media.url}
 
 
 def _tool(tool: ToolSpec) -> list[Json]:

@@ -12,6 +12,7 @@ from itertools import takewhile
 
 from retinue.messages import Json, ToolCall, ToolMessage, UserMessage, json_object
 from retinue.models import grounding, prompting
+from retinue.models.attachments import full_text
 from retinue.models.base import ModelRequest, ToolSpec, new_call_id
 from retinue.models.grounding import has_identifier, occurs
 from retinue.models.prompting import Prompt, as_json, opening
@@ -94,8 +95,8 @@ class Steering:
 
     def _brief(self) -> Json:
         """The request itself, with what has been found, is better than any that it would write."""
-        asked = [message.text for message in self._asked[-2:]]
-        found = [f"{result.call.name} found: {result.text}" for result in self._results]
+        asked = [full_text(message) for message in self._asked[-2:]]
+        found = [f"{result.call.name} found: {full_text(result)}" for result in self._results]
         return {"context": "\n".join([*asked, *found])}
 
     def _repeats(self) -> tuple[str, ...]:
