@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 RETRIES = 2
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+_KEY = re.compile(r"""["'{] *([\w-]+)["']?\s*:""")
+_KINDS = {dict: "object", list: "array"}
 
 
 def instructions(shape: "Shape") -> str:
@@ -30,14 +32,19 @@ def correction(error: ToolError) -> str:
 def read(shape: "Shape", text: str) -> Any:
     """The answer as JSON data. Models wrap it in a fence or a sentence, or drop a word's quotes."""
     text = text.strip()
-    readings: list[str | bytes] = [*_FENCED.findall(text)[-1:], text, encode(text)]
-    readings += [text[text.find(a) : text.rfind(b) + 1] for a, b in ("{}", "[]") if a in text]
+    readings: list[str | bytes] = [*_FENCED.findall(text)[-1:], text]
+    if shape.outline.fields.isdisjoint(_KEY.findall(text)):  # Or it is a try at an object.
+        readings.append(encode(text))
+    inner = [text[text.find(a) : text.rfind(b) + 1] for a, b in ("{}", "[]") if a in text]
+    readings += sorted(inner, key=len, reverse=True)
     errors = []
     for reading in readings:
         try:
             written = decode(reading)
             return shape.canonical(shape.parse(reading), written)
         except ToolError as error:
+            if type(written) in _KINDS and shape.outline.allows(_KINDS[type(written)]):
+                raise  # This is its answer. Neither its text nor a part of it may stand in.
             if not isinstance(reading, bytes):
                 errors.append(error)
         except (DecodeError, RecursionError):

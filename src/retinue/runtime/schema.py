@@ -1,8 +1,8 @@
 """Users' types as JSON Schema and back. pydantic is imported only when this module is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 import pydantic_core
@@ -17,11 +17,14 @@ from pydantic import (
 from pydantic.json_schema import GenerateJsonSchema
 
 from retinue.errors import ConfigError, ToolError
-from retinue.messages import Json
+from retinue.messages import Json, as_text
+from retinue.runtime.misreadings import Outline, Place, is_boolean_for_number, is_wrong_member
 
 if TYPE_CHECKING:
     from retinue.runtime.fields import Parameter
 
+PROBLEMS = 20
+"""How many a model is told of at once."""
 # "nan" would slip past a check such as `price > 100`.
 _ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -51,17 +54,19 @@ class Shape:
             raise _unfit(owner, error) from None
         for named in (self.schema, *self.schema.get("$defs", {}).values()):
             named.pop("title", None)
+        self.outline = Outline(self.schema)
 
     def parse(self, text: str | bytes) -> Any:
         """Raises `ToolError`, with what the model needs to put it right."""
         try:
+            if self.outline.may_misread(text):
+                return self._parse_with_care(text)
             return self._adapter.validate_json(text)
         except ValidationError as error:
-            problems = [
-                f"{'.'.join(map(str, problem['loc'])) or 'the value'}: {problem['msg']}"
-                for problem in error.errors(include_url=False)[:20]
-            ]
-            raise ToolError("; ".join(problems)) from None
+            problems = error.errors(include_url=False)
+            if len(problems) > PROBLEMS:  # Unknown keys must not crowd out the cause.
+                problems.sort(key=lambda problem: problem["type"] == "extra_forbidden")
+            raise _told([(problem["loc"], problem["msg"]) for problem in problems]) from None
 
     def load(self, value: Any) -> Any:
         return self.parse(msgspec.json.encode(value))
@@ -75,6 +80,26 @@ class Shape:
 
     def dump(self, value: Any) -> Any:
         return self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)
+
+    def _parse_with_care(self, text: str | bytes) -> Any:
+        extra: Literal["forbid"] | None = None
+        places = self._places(text, extra)
+        if any(map(is_wrong_member, places)):
+            extra = "forbid"  # Now only the member that was meant can fit, or its error is told.
+            places = self._places(text, extra)
+        if problems := [
+            (place.path, f"Input should be a number, not {as_text(place.written)}")
+            for place in filter(is_boolean_for_number, places)
+        ]:
+            raise _told(problems)
+        return self._adapter.validate_json(text, extra=extra)
+
+    def _places(self, text: str | bytes, extra: Literal["forbid"] | None) -> list[Place]:
+        """It dumps a value of its own, since a dump uses up an iterable."""
+        value, read = self._adapter.validate_json(text, extra=extra), None
+        with suppress(ValueError):  # The schema alone judges what cannot be dumped.
+            read = self._adapter.dump_python(value, mode="json", by_alias=True, warnings=False)
+        return list(self.outline.places(pydantic_core.from_json(text), read))
 
 
 class Signature(Shape):
@@ -105,6 +130,15 @@ class Signature(Shape):
 def to_json(value: Any) -> Any:
     """Plain JSON data, as it will read back from the journal. Raises `ValueError`."""
     return msgspec.json.decode(pydantic_core.to_json(value, inf_nan_mode="strings"))
+
+
+def _told(problems: Sequence[tuple[Sequence[str | int], str]]) -> ToolError:
+    return ToolError(
+        "; ".join(
+            f"{'.'.join(map(str, path)) or 'the value'}: {problem}"
+            for path, problem in problems[:PROBLEMS]
+        )
+    )
 
 
 def _unfit(owner: str, error: PydanticUserError) -> ConfigError:
