@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 RETRIES = 2
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 _KEY = re.compile(r"""["'{] *([\w-]+)["']?\s*:""")
-_KINDS = {dict: "object", list: "array"}
+_KINDS: dict[type, str] = {dict: "object", list: "array"}
 
 
 def instructions(shape: "Shape") -> str:
