@@ -38,20 +38,30 @@ def tool_list(data):
 
 
 def rules(data):
-    """Whatever an allow rule matches, the same text matches as a deny rule."""
+    """Whatever an allow rule matches, the same text matches as a deny rule.
+
+    Returns the kinds of access that the allow rule matched.
+    """
     text, _, target = data.decode(errors="replace").partition("\n")
-    with suppress(ConfigError):
+    try:
         allow, deny = Rule.parse(text, False), Rule.parse(text, True)
-        accesses = [
-            *(("Bash", access) for access in shell.parse(target).commands),
-            ("Read", Access("read", os.path.normpath(f"/w/{target}"), "/w")),
-            ("Edit", Access("edit", os.path.normpath(f"/w/{target}"), "/w")),
-            ("WebFetch", Access("fetch", target)),
-            ("Task", Access("tool")),
-        ]
-        for tool, access in accesses:
-            call = Call(Unusable(tool, ""), {"subagent_type": target})
-            assert deny.matches(call, tool, access) >= allow.matches(call, tool, access)
+    except ConfigError:
+        return set()
+    path, allowed = os.path.normpath(f"/w/{target}"), set()
+    accesses = [
+        *(("Bash", access) for access in shell.parse(target).commands),
+        ("Read", Access("read", path, root="/w")),
+        ("Edit", Access("edit", path, root="/w")),
+        ("WebFetch", Access("fetch", target)),
+        ("Task", Access("tool")),
+    ]
+    for tool, access in accesses:
+        call = Call(Unusable(tool, ""), {"subagent_type": target})
+        denied = deny.matches(call, tool, access)
+        if allow.matches(call, tool, access):
+            assert denied
+            allowed.add(access.kind)
+    return allowed
 
 
 def event_stream(data):

@@ -122,7 +122,7 @@ class Rule:
         """What a path rule names that can be found without a search through folders."""
         anchors = _anchors(self.specifier or "", self.restricts, self.source or root, root)
         base, pattern = anchors[0]
-        if "**" not in (pattern := pattern.removesuffix("/**")):
+        if "**" not in (pattern := pattern.removesuffix("/**")) and "\0" not in pattern:
             pattern = re.sub(r"\\(.)", lambda escaped: escape(escaped[1]), pattern)
             found = iglob(escape(base.rstrip("/")) + pattern, include_hidden=True)
             yield from map(os.path.realpath, found)
@@ -229,9 +229,17 @@ def _path_matcher(pattern: str, restricts: bool, source: str, root: str) -> Call
         fixed = re.match(r"(/[^/*?\[\\]*(?=/))*", glob)  # The folders before any wildcard.
         assert fixed
         base, spec = os.path.normpath(base + fixed[0]).replace("//", "/"), glob[fixed.end() :]
+        spec = "/**" if spec == "/" else spec  # It ends in a slash, and so names that folder.
         lines = [spec, *[f"/{spec[:-3].lstrip('/')}"] * (spec.endswith("/**") and spec != "/**")]
-        for place in {base, os.path.realpath(base)}:
-            specs.append((place.rstrip("/") + "/", spec, GitIgnoreSpec.from_lines(lines)))
+        try:
+            places, compiled = {base, os.path.realpath(base)}, GitIgnoreSpec.from_lines(lines)
+            readable = any(line.include for line in compiled.patterns)
+        except (ValueError, re.error):
+            readable = False
+        if not readable:  # Such as `[z-a]` or `[a`. It leaves every match in doubt.
+            return lambda _: restricts
+        for place in places:
+            specs.append((place.rstrip("/") + "/", spec, compiled))
 
     def fits(path: str) -> bool:
         return any(
