@@ -4,9 +4,11 @@ from typing import Any
 
 from retinue.errors import ConfigError, ContextOverflow, ModelError
 from retinue.extras import needs
-from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage
+from retinue.messages import Json, Message, Reply, ToolCall, Usage, UserMessage, as_text
+from retinue.models.attachments import is_text, text_of
 from retinue.models.base import Model, ModelRequest, Sink
-from retinue.models.failures import is_transient
+from retinue.models.endings import stop_of
+from retinue.models.failures import is_transient, with_status
 
 with needs("providers"):
     from pydantic_ai import direct, exceptions, messages, models, tools
@@ -72,16 +74,22 @@ class Bridge(Model):
                         ):
                             sink.reasoning(text)
                 return self._ours(stream.get())
-        except exceptions.ModelContextWindowExceededError as error:
-            raise ContextOverflow(f"{self.name} failed: {error}") from None
-        except exceptions.ModelHTTPError as error:
-            retryable = is_transient(error.status_code)
-            raise ModelError(f"{self.name} failed: {error}", retryable=retryable) from None
         except exceptions.AgentRunError as error:
-            raise ModelError(f"{self.name} failed: {error}") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> ModelError:
+        told = f"{self.name} failed: {error}"
+        status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 0
+        if isinstance(error, exceptions.ModelContextWindowExceededError):
+            return with_status(ContextOverflow(told), status)
+        retryable = is_transient(status) or isinstance(error, exceptions.ModelConnectionError)
+        return with_status(ModelError(told, retryable=retryable), status)
 
     def _theirs(self, message: Message) -> Any:
-        media = [messages.BinaryContent(one.data, media_type=one.mime) for one in message.media]
+        media = [
+            text_of(one) if is_text(one) else messages.BinaryContent(one.data, media_type=one.mime)
+            for one in message.media
+        ]
         content: Any = [message.text, *media] if media else message.text
         if isinstance(message, UserMessage):
             return messages.ModelRequest([messages.UserPromptPart(content)])
@@ -100,15 +108,15 @@ class Bridge(Model):
 
     def _ours(self, response: "messages.ModelResponse") -> Reply:
         used = response.usage
-        stops: Any = {"length": "length", "content_filter": "refusal"}
+        calls = tuple(
+            ToolCall(c.tool_call_id, c.tool_name, "" if c.args is None else as_text(c.args))
+            for c in response.tool_calls
+        )
         signed = any(getattr(p, "signature", None) or p.provider_details for p in response.parts)
         return Reply(
             response.text or "",
-            tuple(
-                ToolCall(c.tool_call_id, c.tool_name, c.args_as_json_str())
-                for c in response.tool_calls
-            ),
-            stops.get(response.finish_reason, "end"),
+            calls,
+            stop_of(_finish_reason(response), calls),
             Usage(
                 1,
                 used.input_tokens,
@@ -122,3 +130,13 @@ class Bridge(Model):
             if signed
             else None,
         )
+
+
+def _finish_reason(response: "messages.ModelResponse") -> str | None:
+    """pydantic-ai's word for it, or the server's own where pydantic-ai does not know that one."""
+    reason, servers = response.finish_reason, (response.provider_details or {}).get("finish_reason")
+    if response.state != "complete" and reason != "content_filter":
+        return response.state
+    if reason == "stop" and response.provider_url and not servers:
+        return None  # It says "stop" for a server that said nothing.
+    return reason or servers

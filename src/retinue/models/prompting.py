@@ -1,11 +1,12 @@
 """Prompts and grammars for a small model. Calls are in the notation that SmolLM2 was trained on."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from retinue.messages import Json, Reply, ToolCall, ToolMessage, UserMessage, json_object
+from retinue.models.attachments import full_text
 from retinue.models.base import ModelRequest, ToolSpec
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -36,9 +37,15 @@ def for_intent(said: str) -> Prompt:
 
 
 def for_call(
-    request: ModelRequest, tools: Sequence[ToolSpec], insist: bool, give_up: tuple[str, ...]
+    request: ModelRequest,
+    tools: Sequence[ToolSpec],
+    insist: Collection[str],
+    give_up: tuple[str, ...],
 ) -> Prompt:
-    """It is shown every tool, so that the prefix stays cached, and may call only these."""
+    """It is shown every tool, so that the prefix stays cached, and may call only these.
+
+    `insist` names the tools whose optional strings it must fill in.
+    """
     otherwise = f"When no call is needed, or the task is done, reply {OPEN}[]{CLOSE}"
     return Prompt(transcript(request, otherwise), _call_grammar(tools, insist), give_up)
 
@@ -67,9 +74,11 @@ def transcript(request: ModelRequest, otherwise: str) -> list[tuple[str, str]]:
         if isinstance(message, Reply) and message.calls:
             turns.append(("assistant", _written(message.calls)))
         elif isinstance(message, ToolMessage):
-            turns.append(("user", f"{message.call.name} returned: {message.text}"))
+            turns.append(("user", f"{message.call.name} returned: {full_text(message)}"))
         else:
-            turns.append(("assistant" if isinstance(message, Reply) else "user", message.text))
+            turns.append(
+                ("assistant" if isinstance(message, Reply) else "user", full_text(message))
+            )
     return _alternating(turns)
 
 
@@ -77,9 +86,9 @@ def for_answer(request: ModelRequest, lacking: str) -> Prompt:
     turns = [("system", request.system)] if request.system else []
     for message in request.messages:
         if isinstance(message, ToolMessage):
-            turns.append(("user", f"{message.call.name} returned: {message.text}"))
+            turns.append(("user", f"{message.call.name} returned: {full_text(message)}"))
         elif isinstance(message, UserMessage):
-            turns.append(("user", message.text))
+            turns.append(("user", full_text(message)))
         elif not message.calls:
             turns.append(("assistant", message.text))
     if lacking:
@@ -107,19 +116,18 @@ def _written(calls: Sequence[ToolCall]) -> str:
     return f"{OPEN}{json.dumps(listed, ensure_ascii=False)}{CLOSE}"
 
 
-def _call_grammar(tools: Sequence[ToolSpec], insist: bool) -> str:
+def _call_grammar(tools: Sequence[ToolSpec], insist: Collection[str]) -> str:
     rules = [f'start: "{OPEN}[]" | ' + " | ".join(f"c{n}" for n in range(len(tools)))]
     for number, tool in enumerate(tools):
         rules.append(f'c{number}: {json.dumps(opening(tool.name))} a{number} "}}]"')
-        rules.append(
-            f"a{number}: {_held_to(_filled_in(tool.parameters) if insist else tool.parameters)}"
-        )
+        schema = _filled_in(tool.parameters) if tool.name in insist else tool.parameters
+        rules.append(f"a{number}: {_held_to(schema)}")
     return "\n".join(rules)
 
 
 def _filled_in(schema: Json) -> Json:
-    """With its optional strings required. Left free, a model skips an identifier that it was given;
-    what it makes up in place of one is dropped afterwards."""
+    """With its optional strings required. Left free, a model skips an identifier that it was given.
+    If it makes one up instead, it gets another try without that argument."""
     text = {"type": "string"}
     optional = {
         name: text | {"maxLength": 60}
