@@ -376,6 +376,7 @@ async def test_an_active_skill_pre_approves_only_if_trusted_and_only_for_the_tur
     assert {r.tool for r in (await session.send("go")).pending} == (
         {"pay"} if trusted else {"pay", "Bash"}
     )
+    await session.cancel()
     assert (await session.send("again")).pending[0].tool == "Bash"
 
 

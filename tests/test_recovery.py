@@ -135,11 +135,12 @@ async def test_a_safe_tool_runs_again_unasked(monkeypatch, promise):
 
 
 @pytest.mark.usefixtures("each_store")
-async def test_f25_a_message_after_a_crash_closes_the_started_call(monkeypatch):
+async def test_a_message_after_a_crash_is_answered_and_the_started_call_asked_about(monkeypatch):
     session, log = await crashed_in_third_tool(monkeypatch)
-    assert (await session.send("what happened?")).status == "done"
-    assert results(session.agent.model.requests[-1])[-1].startswith("Outcome unknown")
-    assert log == [1, 2, 3]
+    result = await session.send("what happened?")
+    assert [request.kind for request in result.pending] == ["unknown-outcome"]
+    assert "took effect, which is unknown" in results(session.agent.model.requests[-1])[-1]
+    assert (result.output, log) == ("", [1, 2, 3])
 
 
 async def test_an_effect_is_synced_before_its_body_runs(monkeypatch):

@@ -114,7 +114,7 @@ def test_a_killed_servers_sessions_go_on_under_their_own_rules(shop, server, tmp
             "end" if seen.replies > 2 else call("marketplace", product="lamp")
         )
         again = http.post("/api/sessions/strict/messages?wait=true", json={"prompt": "Again"})
-        assert again.json()["status"] == "done"
+        assert again.json()["output"] == "end"
     assert (
         "find-product" not in server.seen_by("Look the product up")[-1].tools
         or again.json()["denied"]

@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from support.agents import Latch, echo, payer, results, scripted
+from support.agents import Latch, echo, last, payer, results, scripted
 from support.folders import cli, cli_json, example, markdown, start, wait_until, write
 from support.teams import REVIEW
 from support.workspaces import git, needs_sandbox, repository, running
@@ -22,10 +22,6 @@ def task(agent="worker", prompt="work", **more):
 
 def later(agent="worker", **more):
     return task(agent, run_in_background=True, **more)
-
-
-def last(request):
-    return request.messages[-1].text
 
 
 async def test_a_task_returns_only_the_result_and_can_be_continued():

@@ -8,6 +8,7 @@ from retinue.errors import ContextOverflow, ModelError
 from retinue.events import Compacted, Outcome
 from retinue.messages import Message, Reply, ToolMessage, UserMessage, wrapped
 from retinue.models import ModelRequest
+from retinue.models.attachments import full_text
 from retinue.models.base import tokens_in
 from retinue.refusals import place_of_request
 from retinue.runtime.context import Context
@@ -129,7 +130,7 @@ def _cut(messages: Sequence[Message], room: float) -> int:
 def _chunks(messages: Sequence[Message], size: int) -> Iterator[str]:
     lines = []
     for message in messages:
-        text = _clipped(message.text, size * LONGEST_MESSAGE)
+        text = _clipped(full_text(message), size * LONGEST_MESSAGE)
         if isinstance(message, Reply):
             calls = [f"[called {call.name} {call.arguments}]" for call in message.calls]
             lines.append(" ".join([f"{message.agent}:", text, *calls]))

@@ -21,6 +21,11 @@ def echo(request):
     return " | ".join(texts)
 
 
+def last(request):
+    """A step that answers with the last message."""
+    return request.messages[-1].text
+
+
 def scripted(name, *steps, strict=True, delay=0, **options):
     return Agent(name, model=ScriptedModel(*steps, strict=strict, delay=delay), **options)
 
@@ -32,6 +37,12 @@ def payer(log, **options):
         return f"paid {price}"
 
     return pay
+
+
+def fails_first(*errors, then):
+    """A step that raises each error in turn, as in an outage, and afterwards gives `then`."""
+    left = list(errors)
+    return lambda request: left.pop(0) if left else then
 
 
 class Latch:

@@ -11,7 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 from retinue import Context, Session, Tasks, loop, parallel, tool
-from retinue.events import ModelReplied
+from retinue.errors import StoreError
+from retinue.events import MessageQueued, ModelReplied
 from retinue.journal import Lease
 from retinue.testing import call
 from support.agents import echo, scripted
@@ -96,6 +97,24 @@ def replies(events):
     return sum(isinstance(event, ModelReplied) for event in events)
 
 
+async def crash_in(session, prompt, latch, queued=None):
+    """The store fails for good while the latch's tool runs, perhaps with a message queued."""
+    sending = [asyncio.create_task(session.send(prompt))]
+    await latch.reached.wait()
+    if queued:
+        sending.append(asyncio.create_task(session.send(queued)))
+        while not any(isinstance(event, MessageQueued) for event in await session.events()):
+            await asyncio.sleep(0.01)
+
+    async def dying(writes, sync):
+        raise StoreError("crash")
+
+    session.store.journal.write = dying
+    latch.opened.set()
+    await asyncio.gather(*sending, return_exceptions=True)
+    del session.store.journal.write
+
+
 def die_at(moment):
     """Before or after the nth append, or the nth commit."""
     count = 0
@@ -109,7 +128,7 @@ def die_at(moment):
 
     def appending(lease, event):
         tick()
-        append(lease, event)
+        return append(lease, event)
 
     async def committing(lease, **options):
         await commit(lease, **options)

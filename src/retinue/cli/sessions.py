@@ -59,15 +59,17 @@ def manage(options: Namespace) -> int:
         raise ConfigError("Ids go with delete or copy, as in: retinue sessions delete ID")
     if bool(options.to) != (options.action == "copy"):
         raise ConfigError("--to goes with copy, as in: retinue sessions copy --to STORE")
-    if options.action != "list" and (options.owner or options.status):
-        raise ConfigError("--owner and --status only go with listing.")
+    if options.action != "list" and options.status:
+        raise ConfigError("--status only goes with listing.")
+    if options.action not in ("list", "delete") and options.owner:
+        raise ConfigError("--owner only goes with listing and delete.")
     store = Store(options.store)
     if options.action == "list":
         return _list(store, options)
     if options.action == "copy":
         return asyncio.run(_copy(store, Store(options.to), options))
     for session in options.ids:
-        asyncio.run(store.delete(session))
+        asyncio.run(store.delete(session, owner=options.owner))
     deleted = len(options.ids)
     if options.action == "prune":
         if not 0 <= options.days < 1e6:

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from html import escape
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from retinue.delegation.flows import Flow, call_for_outcome
 from retinue.errors import ConfigError
 from retinue.events import Claimed, Outcome
@@ -78,7 +80,8 @@ def parallel(name: str, steps: Steps, **options: Any) -> Flow[Any]:
             await ctx.parallel(*map(take, steps))
         except Stalled as stall:
             whole = _side_by_side(outcomes)
-            raise Stalled(stall.outcome, f"{whole.note} {stall.cause}", whole.value) from None
+            so_far = replace(stall.outcome, value=whole.value)
+            raise Stalled(so_far, f"{whole.note} {stall.cause}") from None
         return _side_by_side(outcomes)
 
     return Pattern("parallel", name, steps, body, options)

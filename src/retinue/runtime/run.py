@@ -107,12 +107,10 @@ class Activity:
 class Stalled(CallFailed):
     """A call stopped for a cause that may pass. It stays open, as do the calls above it."""
 
-    def __init__(self, outcome: Outcome, cause: str, partial: Any = None) -> None:
+    def __init__(self, outcome: Outcome, cause: str) -> None:
         super().__init__(outcome.text, outcome.status)
         self.outcome = outcome
         self.cause = cause
-        self.partial = partial
-        """What the flow that raises it has to show so far."""
 
 
 class Run:
