@@ -240,7 +240,8 @@ class Trial:
         finally:
             await spare.delete(self.id)
         assert not world.faults
-        assert all(runs <= max(self.world.ran[key], 1) for key, runs in world.ran.items())
+        for key, runs in world.ran.items():
+            assert runs <= max(self.world.ran[key], 1), key
 
 
 async def see_through(session, result):

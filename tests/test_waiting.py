@@ -60,6 +60,15 @@ async def test_an_identical_call_joins_the_one_that_waits(again):
     assert ((await session.approve()).status, log) == ("done", [5])
 
 
+async def test_a_turn_that_goes_on_joins_its_own_call_that_still_waits():
+    steps = [[PAY, call("pay", price=6)], "waiting", PAY, "one is paid", "both are"]
+    session = Session(scripted("main", *steps, tools=[payer(log := [])]))
+    first, second = (await session.send("go")).pending
+    await session.send("any news?")
+    assert (await session.approve(second.id)).pending == [first]
+    assert ((await session.approve()).output, log) == ("both are", [6, 5])
+
+
 @pytest.mark.parametrize("nested", [False, True])
 async def test_the_agent_can_withdraw_a_call_that_waits(nested):
     session = shop(log := [], call("TaskStop", task_id="t1"), "withdrawn", nested=nested)

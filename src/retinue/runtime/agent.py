@@ -274,7 +274,8 @@ def _conclude(ctx: Context, reply: Reply) -> Outcome | None:
     """The outcome that a final reply gives; or None, having asked for a better one."""
     agent, record = ctx.agent, ctx.record
     if reply.stop == "length":
-        return record.cut_short("limited", f"{agent.name} was cut off at the model's output limit.")
+        why = f"{agent.name} was cut off, at the model's output limit or by its server."
+        return record.cut_short("limited", why)
     if reply.stop == "refusal":
         return record.cut_short("failed", f"The model of {agent.name} refused to answer.")
     if agent.output is None:

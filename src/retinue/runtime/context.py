@@ -1,6 +1,7 @@
 """What a running call holds."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic
 from zlib import crc32
@@ -161,9 +162,15 @@ class Context(Activity, Generic[Deps]):
                 trunk.stalled += branch.stalled
                 activity.close()
 
-        results = await gather_all(
-            [follow(n, work, Activity(self.strand, waiter)) for n, work in enumerate(branches, 1)]
-        )
+        lines = [
+            follow(n, work, Activity(self.strand, waiter)) for n, work in enumerate(branches, 1)
+        ]
+        try:
+            results = await gather_all(lines)
+        finally:
+            for work in branches:  # One that was cancelled before it began would be warned of.
+                if inspect.iscoroutine(work):
+                    work.close()
         self.save_state()
         return results
 

@@ -39,7 +39,7 @@ class Once(Hook):
 
 
 class Joins(Hook):
-    """A call that repeats one of another turn, which waits for a person, joins that one.
+    """A call that repeats one which waits, in another turn or in the background, joins that one.
 
     It is outermost, so that users' hooks see the two as one call.
     """
@@ -69,10 +69,25 @@ def _waiting_twin(ctx: Context, call: Call) -> CallRecord | None:
     for other in history.waited[call.tool.name]:
         if other.outcome and other.outcome.status in ("cancelled", "unknown"):
             continue
-        overlaps = other.outcome is None or other.ended > record.turn.began
-        if overlaps and other.turn is not record.turn and _is_twin(ctx, call, other):
+        if _is_out_of_sight(record, other) and _is_twin(ctx, call, other):
             return other
     return None
+
+
+def _is_out_of_sight(record: CallRecord, other: CallRecord) -> bool:
+    """Whether a call was decided on without the other's outcome, and not as a sibling of it."""
+    if other.turn is not record.turn:
+        return other.outcome is None or other.ended > record.turn.began
+    task = _task_around(other)
+    if task is None or task.owner is None or _task_around(record):
+        return False
+    return f"result:{task.task_id}" not in task.owner.nearest_thread().marks
+
+
+def _task_around(record: CallRecord) -> CallRecord | None:
+    """The outermost background call that it is part of."""
+    above = _task_around(record.parent) if record.parent else None
+    return above or (record if record.background else None)
 
 
 def unknown_twins(ctx: Context, call: Call) -> list[CallRecord]:
