@@ -3,8 +3,10 @@
 import asyncio
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import psycopg
@@ -13,12 +15,13 @@ import services
 from support import crashing
 from support.agents import Latch, echo, payer, scripted
 from support.folders import PURCHASE, cli, cli_json, example, ledger
+from test_stored_journals import JOURNALS, team
 
 from retinue import Session, Store, TextDelta
 from retinue.copying import copy_session
 from retinue.errors import AlreadyAnswered, LeaseLost, StoreError, UnknownSession
 from retinue.events import Cancel
-from retinue.journal import Profile
+from retinue.journal import Cursor, Profile
 from retinue.journal.postgres import schema
 from retinue.testing import call
 
@@ -45,7 +48,28 @@ def test_processes_that_start_at_once_create_the_tables_once(database):
     for racer in racers:
         racer.stdin.close()
     assert [racer.wait() for racer in racers] == [0] * 6
-    assert sql(database, "SELECT * FROM retinue.format") == [(1,)]
+    assert sql(database, "SELECT * FROM retinue.format") == [(2,)]
+
+
+async def test_a_database_of_format_1_is_upgraded_and_its_paused_run_finishes(database):
+    with closing(
+        sqlite3.connect(f"file:{JOURNALS / 'format-1.sqlite'}?immutable=1", uri=True)
+    ) as db:
+        bodies = [body for (body,) in db.execute("SELECT body FROM events ORDER BY place")]
+        ((profile,),) = db.execute("SELECT profile FROM sessions")
+    with psycopg.connect(database) as db:
+        db.execute(f"CREATE SCHEMA retinue; {schema.MIGRATIONS[0]}")
+        db.execute("UPDATE retinue.format SET version = 1")
+        db.execute(
+            "INSERT INTO retinue.sessions (id, status, length, title, profile, created, updated) "
+            "VALUES ('s', 'paused', %s, 'hi', %s, now(), now())",
+            (len(bodies), profile.encode()),
+        )
+        db.cursor().executemany(
+            "INSERT INTO retinue.events VALUES (1, %s, %s)", enumerate(bodies, 1)
+        )
+    result = await Session(team(effects := []), id="s", store=database).approve()
+    assert (result.output, effects) == ("done", ["paid 24.9"])
 
 
 async def test_a_migration_keeps_sessions_and_an_older_program_refuses_it(database, monkeypatch):
@@ -54,7 +78,7 @@ async def test_a_migration_keeps_sessions_and_an_older_program_refuses_it(databa
         step = "ALTER TABLE retinue.sessions ADD COLUMN added int"
         patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, step])
         assert (await Store(f"{database}?keepalives=1").info("s")).status == "done"
-    with pytest.raises(StoreError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(StoreError, match=r"has format 3.*Upgrade"):
         Store(f"{database}?keepalives=0")
 
 
@@ -193,12 +217,12 @@ async def test_a_grant_whose_commit_was_lost_is_not_used(database, monkeypatch):
     def lose(transaction, *_):
         monkeypatch.setattr(psycopg.Transaction, "__exit__", commit)
         commit(transaction, psycopg.Rollback, psycopg.Rollback(), None)
-        taking = theirs.acquire("s", Profile("main"), 0, None)
+        taking = theirs.acquire("s", Profile("main"), Cursor(), None)
         taken.append(asyncio.run_coroutine_threadsafe(taking, loop).result()[0])
         raise psycopg.OperationalError("the connection was lost")
 
     monkeypatch.setattr(psycopg.Transaction, "__exit__", lose)
-    grant, _, _ = await ours.acquire("s", Profile("main"), 0, Cancel())
+    grant, _, _ = await ours.acquire("s", Profile("main"), Cursor(), Cancel())
     assert grant is None and taken[0]
     assert [post for _, post in (await theirs.inbox(taken))[taken[0].key]] == [Cancel()]
 

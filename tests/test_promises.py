@@ -134,9 +134,13 @@ class Trial:
         queued -= {e.token for e in stored if isinstance(e, events.TurnStarted)}
         is_calm = (await self.store.info(self.id)).status == "paused" and not queued
         waiting = [one for one in await session.pending() if one.kind != "question"]
+        is_calm = is_calm and not (await session.result()).error
         if is_calm and waiting and waiting[0].arguments.get("price", 100) == 100:
             route = self.chance.choice(["direct", "clerk"])
             await self.say(session, f"{route} {waiting[0].tool} {waiting[0].arguments['order']}")
+            self.world.begun.add(
+                ("root", str(max(self.accepted)))
+            )  # Later it would be a new order.
 
     async def settle(self, session):
         if not (pending := await session.pending()):

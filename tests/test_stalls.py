@@ -111,6 +111,16 @@ async def test_a_new_message_moves_on_from_an_outage_and_a_queued_one_waits():
     assert "HTTP 503 It had already called pay (done)" in (await session.send("two")).output
 
 
+async def test_a_message_first_tries_again_what_a_person_has_approved():
+    steps = [PAY, fails_first(outage(), then="FINISHED")]
+    child = scripted("child", *steps, tools=[payer(log := [])])
+    session = Session(scripted("main", call("child", context="x"), echo, "news", tools=[child]))
+    await session.send("refund", key="k")
+    assert (await session.approve()).status == "failed"
+    assert (await session.send("any news?")).output == "news"
+    assert ((await session.send("refund", key="k")).output, log) == ("FINISHED", [1])
+
+
 async def test_a_hook_that_crashes_on_resume_does_not_use_up_the_approval():
     def lookup(ctx, call):
         if not up:

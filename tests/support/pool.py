@@ -19,7 +19,7 @@ from retinue.testing import ScriptedModel, call
 def effect(name, **options):
     async def act(ctx: Context, what: str, seconds: float = 0.05) -> str:
         with open("effects", "a") as file:
-            print(ctx.idempotency_key, os.getpid(), file=file)
+            print(f"{ctx.session}/{ctx.path}", os.getpid(), file=file)
         await asyncio.sleep(seconds)
         return what
     return tool(name=name, **options)(act)

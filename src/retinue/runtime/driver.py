@@ -157,6 +157,11 @@ class Driver:
         history = self.run.history
         if history.message(sent.token):
             return
+        for turn in () if history.queue else list(history.resumable):
+            # What a person has approved gets another try, since the sender may not know of it.
+            if turn.turn.has_asked and turn.status == "failed" and history.unfinished_in(turn):
+                self.run.record(TurnReopened(path=turn.path))
+                self.run.resting.discard(turn)
         if history.turn and (history.queue or self._has_busy_turn()):
             self._give_up_stalled()
             self.run.record(
