@@ -19,7 +19,7 @@ from support.listeners import BEARER, TOKEN, listening
 from support.pool import Pool, until
 
 from retinue import Agent, Cluster, Session, Store
-from retinue.errors import AlreadyAnswered, ConfigError
+from retinue.errors import AlreadyAnswered, ConfigError, KeyReused
 from retinue.events import CallStarted, Send, TurnReopened
 from retinue.journal import Cursor, Profile
 
@@ -247,6 +247,17 @@ def test_mistakes_in_the_set_up_are_named(pool, tmp_path):
     assert "cannot be used" in cli("worker", *astray, cwd=tmp_path, status=1).stderr
     write(pool.folder, {"retinue.toml": "[cluster]\naddress = 'x'"})
     assert "`queue`" in cli("worker", "--trust", cwd=pool.folder, status=2).stderr
+
+
+async def test_a_key_is_checked_while_its_message_is_still_queued(pool):
+    first = asyncio.create_task(pool.session(id="s").send("go", key="k"))
+    while not await Store(pool.store).sessions(status="queued"):
+        await asyncio.sleep(0.02)
+    with pytest.raises(KeyReused):
+        await pool.session(id="s").send("another", key="k")
+    pool.worker()
+    (request,) = (await first).pending
+    assert (await pool.session(id="s").approve(request.id)).status == "done"
 
 
 @pytest.mark.timeout(400)

@@ -138,9 +138,8 @@ class Trial:
         if is_calm and waiting and waiting[0].arguments.get("price", 100) == 100:
             route = self.chance.choice(["direct", "clerk"])
             await self.say(session, f"{route} {waiting[0].tool} {waiting[0].arguments['order']}")
-            self.world.begun.add(
-                ("root", str(max(self.accepted)))
-            )  # Later it would be a new order.
+            # If it were acted on later, it would be a new order.
+            self.world.begun.add(("root", str(max(self.accepted))))
 
     async def settle(self, session):
         if not (pending := await session.pending()):

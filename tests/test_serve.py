@@ -121,6 +121,44 @@ def test_a_killed_servers_sessions_go_on_under_their_own_rules(shop, server, tmp
     )
 
 
+CHARGE = """
+    import time
+    from retinue import tool
+
+    @tool(once=True)
+    def charge() -> str:
+        with open("charges", "a") as file:
+            file.write("x")
+        time.sleep(60)
+"""
+
+
+def test_a_kill_during_an_effect_with_a_message_queued_charges_once(shop, server, tmp_path):
+    folder = write(tmp_path / "till", {"tools.py": CHARGE})
+    server.scripts = {"": [call("charge"), call("charge"), "It is being looked into."]}
+    with serving(folder) as http:
+        session = http.post("/api/sessions", json={"prompt": "Charge"}).json()["session"]
+        wait_until((folder / "charges").exists)
+        assert http.post(f"/api/sessions/{session}/messages", json={"prompt": "Well?"}).is_success
+    with serving(folder) as http:
+        wait_until(lambda: http.get(f"/api/sessions/{session}").json()["status"] == "paused")
+        assert http.get(f"/api/sessions/{session}").json()["output"] == "It is being looked into."
+        assert [row["kind"] for row in http.get("/api/requests").json()] == ["unknown-outcome"]
+    assert (folder / "charges").read_text() == "x"
+
+
+def test_of_racing_requests_with_one_key_and_different_prompts_one_is_taken(shop, server):
+    server.scripts = {"": [lambda seen: seen.prompts[0]]}
+    with serving(shop) as http, ThreadPoolExecutor() as pool:
+
+        def post(key, prompt):
+            headers = {"Idempotency-Key": key}
+            return http.post("/api/sessions", json={"prompt": prompt}, headers=headers).status_code
+
+        for key in "abcdefgh":
+            assert sorted(pool.map(post, key * 3, "xyz")) == [202, 409, 409]
+
+
 def test_a_quiet_session_answers_a_repeat_and_a_stop_is_clean(shop, server):
     server.scripts = {"": [Raw([], stall=60)]}
     with start("serve", "--trust", "--port", 0, cwd=shop) as process:

@@ -58,7 +58,8 @@ class Chain:
         self.memo: dict[type, Any] = {}
         """For a guard to keep what it works out from these hooks."""
         layers = [*hooks, *guards]
-        self.turn: NextTurn = _compose(layers, "turn", ends[0])
+        guarded = _compose(guards, "turn", ends[0])
+        self.turn: NextTurn = _compose(hooks, "turn", guarded, _turn_layer)
         self.model: NextRequest = _compose(layers, "model", ends[1])
         self.tool: NextCall = _compose(layers, "tool", ends[2])
 
@@ -72,11 +73,10 @@ class Chain:
         return Chain([*self._hooks, *added], self._guards, self._ends) if added else self
 
 
-def _compose(hooks: Sequence[Hook], point: str, proceed: Any) -> Any:
+def _compose(hooks: Sequence[Hook], point: str, proceed: Any, layer: Any = None) -> Any:
     for hook in reversed(hooks):
         if getattr(type(hook), point) is not getattr(Hook, point):
-            layer = _turn_layer if point == "turn" else _layer
-            proceed = partial(layer, getattr(hook, point), proceed)
+            proceed = partial(layer or _layer, getattr(hook, point), proceed)
     return proceed
 
 
