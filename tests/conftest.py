@@ -19,7 +19,7 @@ def private_home(tmp_path_factory, monkeypatch):
     """No test sees the developer's keys, files or sessions."""
     home = tmp_path_factory.mktemp("home")
     for name in list(os.environ):
-        ours = name.startswith("RETINUE_") and name not in ("RETINUE_TEST_DATA", "RETINUE_SEED")
+        ours = name.startswith("RETINUE_") and name != "RETINUE_TEST_DATA"
         if ours or name.startswith((*PREFIXES, "BRAVE_", "SEARXNG_", "TEMPORAL_", "PG")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(home))

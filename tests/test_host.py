@@ -89,3 +89,15 @@ async def test_an_edit_that_is_refused_is_not_said_to_be_stored():
         session = await host.open("s")
         with pytest.raises(InvalidAnswer):
             await host.start(session, session.approve(arguments={"price": True}))
+
+
+async def test_a_session_that_cannot_be_run_is_left_as_it_is(caplog):
+    latch = Latch(read_only=True)
+    session = Session(scripted("main", call("hold"), tools=[latch.tool]))
+    sending = asyncio.create_task(session.send("go"))
+    await latch.reached.wait()
+    await asyncio.gather(session.suspend(), sending)
+    before = await session.events()
+    async with host_of(scripted("renamed")):
+        await asyncio.sleep(2.2)
+    assert (await session.events(), caplog.text.count("was not resumed")) == (before, 1)

@@ -1,6 +1,6 @@
 """A stateful property test: random operations on one session, and the promises after each.
 
-`RETINUE_SOAK=600 pytest tests/test_promises.py -k soak` goes on with fresh seeds for that long.
+`RETINUE_SOAK=600 pytest tests/test_promises.py` goes on with fresh seeds for that long.
 """
 
 import asyncio
@@ -23,7 +23,8 @@ from retinue.journal.codec import encode
 from retinue.runtime.history import History
 
 pytestmark = pytest.mark.usefixtures("each_store")
-STEPS = 25
+TRIALS, STEPS = 12, 25
+FIRST_SEED = int(os.environ.get("RETINUE_SEED", 0))
 SOAK = float(os.environ.get("RETINUE_SOAK", 0))
 
 
@@ -244,7 +245,7 @@ class Trial:
             await spare.delete(self.id)
         assert not world.faults
         for key, runs in world.ran.items():
-            assert runs <= max(self.world.ran[key], 1), key
+            assert runs <= 1 + self.repeats[key], key
 
 
 async def see_through(session, result):
@@ -304,16 +305,11 @@ async def run_trial(seed):
     await trial.store.delete(trial.id)
 
 
-@pytest.mark.parametrize("seed", range(12))
-async def test_the_promises_hold_through_any_mix_of_operations(seed):
-    await run_trial(seed)
-
-
-@pytest.mark.skipif(not SOAK, reason="RETINUE_SOAK gives the seconds for which to run")
-@pytest.mark.timeout(0)
-async def test_soak():
-    first, end = int(os.environ.get("RETINUE_SEED", 100)), time.monotonic() + SOAK
-    for count in itertools.count():
-        if time.monotonic() > end:
-            return print(f"{count} sessions of {STEPS} steps, from seed {first}")
-        await run_trial(first + count)
+@pytest.mark.timeout(SOAK + 300)
+async def test_the_promises_hold_through_any_mix_of_operations():
+    end = time.monotonic() + SOAK
+    for count in itertools.count(1):
+        await run_trial(FIRST_SEED + count)
+        if count >= TRIALS and time.monotonic() > end:
+            break
+    print(f"{count} sessions of {STEPS} steps, after seed {FIRST_SEED}")

@@ -1,6 +1,7 @@
 """The HTTP API of `retinue serve`, and a service of one's own."""
 
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -145,6 +146,15 @@ def test_a_kill_during_an_effect_with_a_message_queued_charges_once(shop, server
         assert http.get(f"/api/sessions/{session}").json()["output"] == "It is being looked into."
         assert [row["kind"] for row in http.get("/api/requests").json()] == ["unknown-outcome"]
     assert (folder / "charges").read_text() == "x"
+
+
+def test_a_server_whose_folder_is_removed_uses_no_approval_up(shop):
+    with serving(shop) as http:
+        paused = http.post("/api/sessions?wait=true", json={"prompt": "Buy"}).json()
+        shutil.rmtree(shop)
+        refused = http.post(f"/api/sessions/{paused['session']}/requests/r1/approve", json={})
+        assert refused.status_code == 422 and "Restart" in refused.text
+        assert (len(http.get("/api/requests").json()), http.get("/health").status_code) == (1, 503)
 
 
 def test_of_racing_requests_with_one_key_and_different_prompts_one_is_taken(shop, server):

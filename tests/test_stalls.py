@@ -248,3 +248,42 @@ async def test_compaction_keeps_the_present_requests_attachments_and_names_the_o
     model._first = call("page")
     assert (await session.send("read this", [FINE])).output == "saw [b'fine']"
     assert "attachments (image/gif) are no longer shown" in model.requests[-1].messages[0].text
+
+
+async def test_a_flow_that_notes_an_outage_in_the_state_can_still_be_resumed():
+    writer = scripted("writer", fails_first(outage(), then="written"), output_key="text")
+
+    @flow
+    async def job(ctx: Context, task: str) -> str:
+        try:
+            await ctx.call(writer, task)
+        except CallFailed as error:
+            ctx.state["error"] = error.status
+            raise
+        return ctx.state["text"]
+
+    await Session(job, id="s").send("go")
+    assert (await Session(job, id="s").resume()).output == "written"
+    assert await Session(job, id="s").state() == {"error": "failed", "text": "written"}
+
+
+async def test_a_refused_message_does_not_break_the_turn_that_waits():
+    model = Strict(first=PAY)
+    session = Session(Agent("main", model=model, tools=[payer([])]))
+    await session.send("refund")
+    assert (await session.send("BANNED")).status == "failed"
+    assert (await session.approve()).status == "done"
+    assert (await session.resume()).status == "failed"
+    assert (await session.send("any news?")).status == "done"
+    assert "paid 1.0" in str(model.requests[-1].messages)
+
+
+async def test_a_reply_that_the_provider_refuses_as_input_is_left_out():
+    model = Strict()
+    session = Session(Agent("main", model=model))
+    for text in ("KEEP", "hello"):
+        await session.send(text)
+    rude = Callbacks(after_model=lambda *_: "BANNED")
+    await Session(session.agent, id=session.id, hooks=[rude]).send("translate")
+    assert [(await session.send(text)).status for text in "ab"] == ["failed", "done"]
+    assert model.requests[-1].messages[0].text == "KEEP"

@@ -145,3 +145,55 @@ async def test_a_later_tool_reads_a_date_as_it_would_after_a_resume():
 
     agent = scripted("main", call("add_later", n=0), call("read"), echo, tools=[add_later, read])
     assert (await Session(agent).send("go")).output == "'2020-01-02'"
+
+
+async def test_a_change_through_a_list_that_was_held_is_its_holders():
+    latch = Latch()
+
+    async def buy(ctx: Context) -> None:
+        ctx.state.setdefault("orders", []).append(await asyncio.sleep(0.03, "lamp"))
+
+    @tool(read_only=True)
+    async def look(ctx: Context) -> None:
+        await asyncio.sleep(0.01, ctx.state.get("city"))
+        ctx.state.get("orders")
+        await latch.tool()
+
+    session = Session(scripted("main", [call("buy"), call("look")], "end", tools=[buy, look]))
+    sending = asyncio.create_task(session.send("go"))
+    await latch.reached.wait()
+    await asyncio.gather(session.suspend(), sending)
+    latch.opened.set()
+    await session.resume()
+    assert await session.state() == {"orders": ["lamp"]}
+
+
+async def test_numbers_that_branches_assign_are_not_added_up():
+    @flow
+    async def job(ctx: Context, task: str) -> None:
+        async def quote(price):
+            best = ctx.state.get("best", 0)
+            await asyncio.sleep(0.002 * price)
+            ctx.state["best"] = max(best, price)
+            ctx.state.setdefault("limit", 100)
+            ctx.state.update(prices={"lamp": 20})
+
+        await ctx.parallel(*map(quote, (1, 5, 9)))
+
+    await (session := Session(job)).send("go")
+    assert await session.state() == {"best": 9, "limit": 100, "prices": {"lamp": 20}}
+
+
+async def test_a_task_group_whose_child_fails_is_no_cancellation():
+    async def fail():
+        await asyncio.sleep(0)
+        raise ValueError("404")
+
+    async def fetch(ctx: Context) -> None:
+        ctx.state["tried"] = True
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+
+    session = Session(scripted("main", call("fetch"), echo, tools=[fetch]))
+    assert (await session.send("go")).output.startswith("ExceptionGroup")
+    assert await session.state() == {"tried": True}

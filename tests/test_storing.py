@@ -96,6 +96,8 @@ async def test_arguments_that_are_nested_too_deep_reach_no_hook_and_no_inbox():
         "mysql://app:a@b/hunter2@db/shop",
         "https://example.com/v1?api_key=hunter2&page=1",
         "host=db password=hunter2 user=app",
+        "connect(password='hunter2')",
+        "Authorization: Basic hunter2hunter2==",
         "401 for sk-hunter2-from-a-variable",
         "wrong password hunter2-of-a-url",
     ],

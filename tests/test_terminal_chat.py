@@ -112,7 +112,8 @@ def test_talking_goes_on_beside_a_task_and_ctrl_c_keeps_the_conversation(
     wait_until(lambda: terminal.screen().count("Blue") == 2)
     terminal.press("Down", "Down", "Enter")
     terminal.sees("The user answered: Blue")
-    assert "(background)" in terminal.screen() and cli_json("sessions")[0]["status"] == "running"
+    terminal.sees("(background)")
+    assert cli_json("sessions")[0]["status"] == "running"
     terminal.press("C-c")
     wait_until(lambda: cli_json("sessions")[0]["status"] == "cancelled")
     terminal.press("one", "C-j")

@@ -7,8 +7,27 @@ import pytest
 from support.agents import Latch, echo, last, payer, results, scripted
 from support.crashing import crash_in
 
-from retinue import Callbacks, Context, Hook, Limits, Media, Permissions, Session, flow, tool
-from retinue.errors import AlreadyAnswered, ConfigError, InvalidAnswer, KeyReused, UnknownSession
+from retinue import (
+    Call,
+    Callbacks,
+    Context,
+    Hook,
+    Limits,
+    Media,
+    Permissions,
+    Session,
+    Tasks,
+    flow,
+    tool,
+)
+from retinue.errors import (
+    AlreadyAnswered,
+    ConfigError,
+    InvalidAnswer,
+    KeyReused,
+    ModelError,
+    UnknownSession,
+)
 from retinue.testing import call
 
 pytestmark = pytest.mark.usefixtures("each_store")
@@ -266,3 +285,98 @@ async def test_a_reused_id_is_another_session():
     assert len(set(keys)) == 2
     assert (await Session(agent, id="s").send("on")).output == "more"
     assert "PRIVATE" not in str(agent.model.requests[-1].messages)
+
+
+async def test_setting_a_flow_aside_does_not_run_its_clean_up():
+    latch, log = Latch(), []
+    pay, release = payer(log), payer(log, name="release", approval=False)
+
+    @flow
+    async def book(ctx: Context) -> None:
+        await ctx.call(latch.tool)
+        try:
+            await ctx.call(pay, price=5)
+        finally:
+            await ctx.call(release, price=0)
+
+    session = Session(scripted("main", call("book"), "waiting", "booked", tools=[book]))
+    first = asyncio.create_task(session.send("book"))
+    await latch.reached.wait()
+    asyncio.get_running_loop().call_later(0.15, latch.opened.set)
+    await asyncio.gather(session.send("any news?"), first)
+    assert log == []
+    assert ((await session.approve()).output, log) == ("booked", [5, 0])
+
+
+async def test_a_flow_does_not_take_the_outcome_of_a_call_that_has_ended():
+    pay = payer(log := [])
+
+    @flow
+    async def order(ctx: Context, item: str) -> None:
+        await ctx.ask(f"Where does the {item} go?")
+        await ctx.call(pay, price=20)
+
+    session = Session(order)
+    await session.send("lamp")
+    for question in reversed((await session.send("chair")).pending):
+        await session.approve((await session.answer(question.id, "home")).pending[-1].id)
+    assert log == [20, 20]
+
+
+async def test_a_hooks_own_argument_does_not_hide_a_repeat():
+    @tool
+    def charge(amount: int, trace: str = "") -> None:
+        raise RuntimeError("it failed") from TimeoutError()
+
+    tag = Callbacks(before_tool=lambda ctx, c: Call(c.tool, c.arguments | {"trace": ctx.path}))
+    agent = scripted("main", *[call("charge", amount=1)] * 2, tools=[charge], hooks=[tag])
+    assert (await Session(agent).send("go")).pending[0].kind == "unknown-outcome"
+
+
+async def test_a_turn_hook_cannot_end_a_turn_whose_request_is_open():
+    steps = [[PAY, call("pay", price=6)], "waiting", ModelError("down", retryable=True)]
+    later = Callbacks(on_turn_error=lambda *_: "Please try later.")
+    session = Session(scripted("main", *steps, tools=[payer([])], hooks=[later]))
+    first, second = (await session.send("go")).pending
+    await session.send("any news?")
+    result = await session.approve(first.id)
+    assert (result.pending, "Please try later." in result.error) == ([second], True)
+
+
+async def test_a_late_outcome_leaves_the_user_with_the_agent_that_they_have_moved_to():
+    steps = [PAY, call("transfer_to_agent", agent_name="tech"), "refunded"]
+    billing = scripted("billing", *steps, tools=[payer([])], after_turn="stay")
+    tech = scripted("tech", "step 1", "step 2", after_turn="stay")
+    start = call("transfer_to_agent", agent_name="billing")
+    session = Session(scripted("root", start, transfers=[billing, tech]))
+    await session.send("refund")
+    await session.send("my router is broken")
+    assert (await session.approve()).output == "refunded"
+    assert (await session.send("next?")).output == "step 2"
+
+
+@pytest.mark.parametrize("again", [False, True])
+async def test_a_message_is_answered_while_a_background_task_waits(again):
+    worker = scripted("worker", PAY, echo, tools=[payer(log := [])])
+    start = call("Task", prompt="x", subagent_type="worker", run_in_background=True)
+    look = start if again else call("TaskOutput", task_id="t1")
+    steps = [start, "started", look, *["answered"] * 2, "answered"]
+    session = Session(scripted("main", *steps, tools=[Tasks([worker])]))
+    (request,) = (await session.send("refund")).pending
+    result = await session.send("any news?")
+    assert (result.output, result.pending) == ("answered", [request])
+    told = session.agent.model.requests[2].messages[-2].text
+    assert "Task t1 waits for a person to approve pay" in told
+    assert ((await session.approve()).status, log) == ("done", [5])
+
+
+async def test_a_call_that_is_withdrawn_as_it_runs_is_not_taken_up_again():
+    latch = Latch(approval=True)
+    steps = [call("hold"), "waiting", call("TaskStop", task_id="t1"), "stopped"]
+    session = Session(scripted("main", *steps, tools=[latch.tool]))
+    await session.send("refund")
+    await session.send("any news?")
+    approving = asyncio.create_task(session.approve())
+    await latch.reached.wait()
+    assert (await session.send("never mind")).output == "stopped"
+    assert ((await approving).status, (await session.result()).output) == ("cancelled", "stopped")

@@ -239,6 +239,12 @@ class OutcomeSettled(Event):
     calls: tuple[str, ...]
 
 
+class Joined(Event):
+    """This call is identical to one that waits, and gets that one's outcome."""
+
+    call: str
+
+
 class Claimed(Event):
     """This call is the turn's first with these arguments, for a tool that runs once."""
 
@@ -313,6 +319,7 @@ StoredEvent = (
     | Answered
     | AnswerRejected
     | OutcomeSettled
+    | Joined
     | Claimed
     | Marked
     | Granted

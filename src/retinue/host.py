@@ -58,8 +58,8 @@ class Host:
         self._writing: dict[str, dict[str, list[Event]]] = {}
         """By session and path: the text so far of the replies that are being written."""
         self._relays: dict[str, list[object]] = {}
-        self._tried: dict[str, tuple[float, float]] = {}
-        """By interrupted session: its last change, and when this host last tried to run it."""
+        self._tried: dict[str, float] = {}
+        """When this host last tried to run each interrupted session, if it could not."""
 
     async def __aenter__(self) -> Self:
         await asyncio.gather(*await self._take_over())
@@ -170,19 +170,29 @@ class Host:
         """Start the sessions that nobody runs. Each future is done once its session has begun."""
         left = await self.store.sessions(status="interrupted", limit=EVERY)
         left += await self.store.sessions(status="queued", limit=EVERY)
-        self._tried = {info.id: self._tried[info.id] for info in left if info.id in self._tried}
+        now, ids = time.monotonic(), {info.id for info in left}
+        self._tried = {id: at for id, at in self._tried.items() if id in ids and at > now - RETRY}
         begun = []
         for info in left:
-            updated, tried = self._tried.get(info.id, (None, 0.0))
-            if updated == info.updated and time.monotonic() < tried + RETRY:
+            if info.id in self._tried or info.id in self._relays:
                 continue
-            self._tried[info.id] = info.updated, time.monotonic()
+            self._tried[info.id] = now
             try:
                 if (session := self._reopen(info)) and not session.cluster:
-                    begun.append(self._launch(session, _go_on(session))[1])
+                    begun.append(self._launch(session, self._go_on(session))[1])
             except Exception as error:
                 log_failure(f"Session {info.id} was not resumed: {error!r}")
         return begun
+
+    async def _go_on(self, session: Session[Any]) -> None:
+        """Unlike `resume`, it does not try again what has failed under another host meanwhile."""
+        try:
+            await session.work()
+        except Exception as error:
+            self._tried[session.id] = time.monotonic()
+            log_failure(f"Session {session.id} was not resumed: {error!r}")
+        else:
+            self._tried.pop(session.id, None)
 
     def _launch(
         self, session: Session[Any], action: Awaitable[T]
@@ -237,11 +247,3 @@ class Host:
             relays.remove(stored)
             if not relays:
                 del self._relays[session.id], self._writing[session.id]
-
-
-async def _go_on(session: Session[Any]) -> None:
-    """Unlike `resume`, it does not try again what has failed under another host meanwhile."""
-    try:
-        await session.work()
-    except Exception as error:
-        log_failure(f"Session {session.id} was not resumed: {error!r}")

@@ -11,15 +11,17 @@ log = logging.getLogger("retinue.failures")
 MASK = "[hidden]"
 SHORTEST = 6
 """A shorter value of a variable is more likely a switch than a secret."""
-_SECRET = r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key|credentials?|sig|signature|auth)"
+_SECRET = r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key|credential|sig|signature|auth)s?"
 _SECRET_VARIABLE = re.compile(
     rf"(?i)(?!(?:OLD)?PWD$|.*_(?:FILE|PATH|DIR|SOCK)$).*{_SECRET}(?:_.*)?"
 )
 # A password may hold any character, so it reaches to the last @ of the word.
 _URL_PASSWORD = re.compile(r"(://[^\s/:]{0,200}:)(?!\d{1,5}/)([^\s]{1,1000})(?=@)")
 _URL_TOKEN = re.compile(r"(://)[^\s/:@]{16,1000}(?=@)")
-_PARAMETER = re.compile(rf"(?i)([?&;][\w.-]{{0,40}}{_SECRET}=|\bpassword=)[^\s&;'\"]+")
-_BEARER = re.compile(r"(\bBearer )[\w.~+/=-]{12,}")
+_PARAMETER = re.compile(
+    rf"(?i)([?&;][\w.-]{{0,40}}{_SECRET}=|\bpassword['\"]?(?:=|: (?=['\"]))['\"]?)[^\s&;'\"]+"
+)
+_BEARER = re.compile(r"(\b(?:Bearer|Authorization\W{1,4}\w+) )[\w.~+/=-]{12,}")
 
 
 def masked(text: str) -> str:

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from retinue.errors import ModelError
 from retinue.events import ContentDropped
 from retinue.masking import masked
-from retinue.messages import Message, Reply, UserMessage
+from retinue.messages import Message, Reply, ToolMessage, UserMessage
 from retinue.models import ModelRequest
+from retinue.runtime.background import GO_ON
 from retinue.runtime.context import Context
 from retinue.runtime.folds import with_texts
 from retinue.runtime.hooks import Hook, NextRequest
@@ -69,16 +70,43 @@ def _reductions(
         yield fresh
     if len(attached) > len(fresh):
         yield attached
-    # What is left of an earlier turn whose request was refused too.
-    left = {
-        place: f"[This is left out, as the provider refused it: {why}]"
-        for place in range(unanswered, present or 0)
-        if place not in replies and not (place == 0 and ctx.thread.measured)  # A summary stays.
-    }
-    if left:
-        yield fresh | left
-    if left and len(attached) > len(fresh):
-        yield attached | left
+    gone = f"[This is left out, as the provider refused it: {why}]"
+    if not (failed := _failed_requests(ctx, messages, unanswered, present)):
+        return
+    # An earlier turn was refused too. Its message is the first suspect, and then what came before.
+    texts = fresh | dict.fromkeys(failed, gone)
+    yield texts
+    reach, end = 2, min(failed)
+    while True:
+        suspects = range(max(end - reach, 0), max(end, present or 0))
+        older = {place: _stub(messages[place], gone) for place in suspects}
+        yield {
+            place: text for place, text in (older | attached | texts).items() if place != present
+        }
+        if reach >= end:
+            return
+        reach *= 4
+
+
+def _failed_requests(
+    ctx: Context, messages: Sequence[Message], unanswered: int, present: int | None
+) -> list[int]:
+    """The places of other turns' messages, and of reminders of them, that got no reply."""
+    briefs = {turn.brief for turn in ctx.run.history.turns.values() if turn is not ctx.record}
+    return [
+        place
+        for place in range(unanswered, len(messages) - 1)
+        if place != present
+        and (messages[place].text in briefs or messages[place].text.startswith(GO_ON))
+    ]
+
+
+def _stub(message: Message, gone: str) -> str:
+    """What stands for a message. A result keeps the word on how its call ended."""
+    if isinstance(message, ToolMessage):
+        return f"The call {'failed' if message.failed else 'has returned'}. {gone}"
+    opening = re.search(r"<task_result [^>]*>", message.text)
+    return f"{opening[0]}{gone}</task_result>" if opening else gone
 
 
 def place_of_request(ctx: Context, messages: Sequence[Message]) -> int | None:

@@ -39,6 +39,8 @@ def dialogue(request: Request) -> Generator[str, str, Action | None]:
                 return partial(Session.answer, request=request.id, text=(yield "Its result: "))
             case "l" | "later", _:
                 return None
+            case _:
+                complain("Type one of those letters. To write a message instead, type l first.")
 
 
 async def approve_with(

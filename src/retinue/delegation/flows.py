@@ -57,7 +57,9 @@ class Flow(Agent[Output]):
             result = await self.function(**self.validate(given), **{self._context_parameter: ctx})
             ctx.save_state()
         except Exception:
-            if ctx.branch.has_changed_state:
+            if ctx.branch.stalled and not ctx.is_stopped:  # Its notes are kept, and it can resume.
+                ctx.branch.store_changes(ctx.run)
+            elif ctx.branch.state is not None:
                 ctx.save_state()
             raise
         finally:

@@ -19,6 +19,7 @@ from retinue.runtime.context import Context
 from retinue.runtime.functions import FunctionTool
 from retinue.runtime.names import choices
 from retinue.runtime.records import CallRecord
+from retinue.runtime.speaking import what_it_needs
 from retinue.runtime.tool import Call, Tool, Toolset
 from retinue.skills.listing import Listing, listing_of
 from retinue.skills.search import Document, Index
@@ -151,6 +152,9 @@ async def _task_output(
 ) -> Outcome:
     """Get a background task's result, waiting up to `timeout` milliseconds."""
     task = find_task(ctx, task_id)
+    needs_person = bool(ctx.run.history.pending_in(task))
+    if needs_person and (not block or task.root is not ctx.record.root):  # A later message waits.
+        return Outcome(what_it_needs(ctx.run, task))
     if block and task.outcome is None:
         with suppress(TimeoutError):
             async with asyncio.timeout(min(timeout, LONGEST_WAIT) / 1000):

@@ -36,7 +36,7 @@ class Stage(Hook):
         if _changes(tool):
             self.effects[ctx.path] = tool.name, call.arguments
         if any(pattern.matches(tool.name, call.arguments) for pattern in case.deny):
-            return Outcome(status="denied", note="Not run: the user denied this call.")
+            return Outcome(status="denied", note="Not run: the approver denied this call.")
         if fake := self._fake_for(ctx.path, call):
             call = Call(_faked(tool, fake), call.arguments, call.advice)
         if not fake and _leaves_workspace(ctx, call):

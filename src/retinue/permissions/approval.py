@@ -155,7 +155,7 @@ async def _with_approval(
     )
     if answer.verdict != "approve":
         reason = f" Their reason: {answer.text}" if answer.text else ""
-        return Outcome(status="denied", note=f"Not run: the user denied this call.{reason}")
+        return Outcome(status="denied", note=f"Not run: the approver denied this call.{reason}")
     if request.tool != tool.name:
         raise ToolError(f"Not run: the approval was for {request.tool}, not {tool.name}.")
     if is_edit(answer, request.arguments):
@@ -178,7 +178,7 @@ async def _as_edited(
     if call.tool.once:
         claim(ctx, call)
     outcome = await proceed(ctx, call)
-    note = f"The user changed the arguments to {as_text(call.arguments)} and approved."
+    note = f"The approver changed the arguments to {as_text(call.arguments)} and approved."
     return replace(outcome, note=f"{note} {outcome.note}".strip())
 
 

@@ -102,6 +102,10 @@ class Project:
     def reopen(cls, launch: Launch) -> Self:
         return cls(**asdict(launch))
 
+    @property
+    def is_gone(self) -> bool:
+        return not os.path.isdir(self.folder)
+
     def owns(self, info: SessionInfo) -> bool:
         """Whether a stored session is this project's: by its name, its folder or its pool."""
         if self.is_other_team(info):
@@ -311,6 +315,10 @@ class Project:
         **options: Any,
     ) -> Session[Any]:
         """A session that the command line can take up by its id. `options` are `Session`'s."""
+        if self.is_gone:  # Its tools would fail, and so use approvals up.
+            raise ConfigError(
+                f"{self.folder}, which this process loaded, has been removed. Restart the process."
+            )
         main = self.agent(agent)
         default = self.settings.model or default_model or self.user.model
         launch = replace(

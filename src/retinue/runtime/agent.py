@@ -17,11 +17,12 @@ from retinue.models.base import Stakes
 from retinue.models.choice import Choice
 from retinue.runtime import background
 from retinue.runtime import output as typed
-from retinue.runtime.answering import keep_answer, withhold_answer
+from retinue.runtime.answering import keep_answer, refuse_to_end, withhold_answer
 from retinue.runtime.background import WITHDRAW
 from retinue.runtime.calls import enter
 from retinue.runtime.context import Context, gather_all
 from retinue.runtime.fields import Fields, shape_of
+from retinue.runtime.folds import WITHDRAWN
 from retinue.runtime.functions import ToolLike, as_tool
 from retinue.runtime.hooks import Hook
 from retinue.runtime.overflow import READ_OUTPUT
@@ -170,6 +171,8 @@ class Agent(Tool, Generic[Output]):
             if not isinstance(error, StoreError):
                 withhold_answer(ctx)
                 ctx.checkpoint(is_repeat=False)
+            if isinstance(error, ToolError):
+                refuse_to_end(ctx, error)
             raise
         finally:
             ctx.close()
@@ -179,6 +182,7 @@ class Agent(Tool, Generic[Output]):
         progress = ctx.progress
         if not ctx.record.brief:
             await await_thread(ctx)
+            background.tell_of_waiting(ctx)
             ctx.run.record(MessageAdded(prompt or "Begin.", path=ctx.path))
         next_request = await _requests(ctx)
         while True:
@@ -187,7 +191,7 @@ class Agent(Tool, Generic[Output]):
             elif await background.catch_up(ctx):
                 await ask_model(ctx, next_request())
             elif progress.answer is None:
-                return Outcome(status="cancelled", note="It was withdrawn in a later turn.")
+                return Outcome(status="cancelled", note=WITHDRAWN)
             elif (outcome := _conclude(ctx, progress.answer)) is None:
                 continue
             elif outcome.status != "done" or not await background.await_news(ctx):
@@ -197,8 +201,11 @@ class Agent(Tool, Generic[Output]):
 async def speak(ctx: Context, prompt: str) -> Outcome:
     """The innermost turn hook."""
     record, progress = ctx.record, ctx.progress
-    has_begun = record.made if ctx.agent.kind == "flow" else progress.steps or progress.answer
-    ctx.checkpoint(is_repeat=bool(has_begun) and ctx.answer is None)
+    if ctx.agent.kind == "flow":
+        has_begun = bool(record.made) or (ctx.path, "1") in ctx.run.history.reads
+    else:
+        has_begun = bool(progress.steps or progress.answer)
+    ctx.checkpoint(is_repeat=has_begun and ctx.answer is None)
     hooks, ctx.answer = ctx.begin_stage(""), None
     try:
         if ctx.run.history.background:

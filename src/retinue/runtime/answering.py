@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from retinue.errors import ToolError
+from retinue.errors import RetinueError, ToolError
 from retinue.events import AnswerReplaced, Outcome
 from retinue.messages import as_text, json_copy
 from retinue.runtime.context import Context
+from retinue.runtime.run import Stalled
+from retinue.runtime.settling import holds_requests
 
 WITHHELD = "[This answer was withheld.]"
 
@@ -14,6 +16,7 @@ def keep_answer(ctx: Context, outcome: Any) -> Outcome:
     """Keep the answer as the hooks have left it, in the thread and under `output_key`."""
     if not isinstance(outcome, Outcome):
         raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
+    refuse_to_end(ctx, outcome)
     agent, answer = ctx.agent, ctx.answer
     if outcome.command or (outcome.speaker and answer is None):
         return outcome
@@ -35,6 +38,15 @@ def keep_answer(ctx: Context, outcome: Any) -> Outcome:
     return outcome
 
 
+def refuse_to_end(ctx: Context, ending: Outcome | ToolError) -> None:
+    """Stall a turn that a hook would end while requests below it are open."""
+    if isinstance(ending, Stalled) or (isinstance(ending, Outcome) and ending.speaker):
+        return
+    if ctx.run.history.unfinished_in(ctx.record) and holds_requests(ctx):
+        said = ending.text if isinstance(ending, Outcome) else str(ending)
+        raise RetinueError(f"A hook ended the turn of {ctx.agent.name} while it waited: {said}")
+
+
 def withhold_answer(ctx: Context) -> None:
     """For an answer on which a hook has raised."""
     _show(ctx, WITHHELD)
@@ -43,5 +55,5 @@ def withhold_answer(ctx: Context) -> None:
 def _show(ctx: Context, text: str | None) -> None:
     """Have the thread hold this text for the answer, or with None the model's own."""
     reply, replacement = ctx.progress.answer, ctx.progress.replacement
-    if ctx.answer and reply and text != replacement and not ctx.record.outcome:
+    if ctx.answer and reply and text != replacement and not ctx.is_stopped:
         ctx.run.record(AnswerReplaced(reply.text if text is None else text, path=ctx.path))

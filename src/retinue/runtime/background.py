@@ -19,14 +19,18 @@ from retinue.runtime.fields import shape_of
 from retinue.runtime.folds import DEFERRED, first_page
 from retinue.runtime.names import choices
 from retinue.runtime.records import CallRecord
-from retinue.runtime.speaking import await_thread
+from retinue.runtime.speaking import await_thread, what_it_needs
 from retinue.runtime.tool import Call, Tool, Toolset, Unusable
 
 if TYPE_CHECKING:
     from retinue.runtime.schema import Shape
 
 NOTICE = "A background task has ended. This is its report, not a message from the user."
-GO_ON = "This is not a message from the user. Finish this earlier request, if any of it is left:"
+GO_ON = (
+    "This is not a message from the user. The earlier request below no longer waits. Repeat "
+    "nothing that has since been done or withdrawn. Do what is still wanted, if anything, and "
+    "reply briefly."
+)
 
 
 def restart(ctx: Context) -> None:
@@ -59,7 +63,9 @@ async def catch_up(ctx: Context) -> bool:
     record, thread, progress = ctx.record, ctx.thread, ctx.progress
     if not (progress.due or progress.answer):  # Its last calls were deferred.
         deferred = [call for call in progress.steps[-1] if call.placeholder]
-        if not await await_news(ctx) and all(call.status == "cancelled" for call in deferred):
+        if not await await_news(ctx) and all(
+            f"stopped:{c.task_id}" in thread.marks for c in deferred
+        ):
             return False
     await await_thread(ctx)
     if thread.tasks and (not progress.answer or _has_news(ctx)):
@@ -69,6 +75,20 @@ async def catch_up(ctx: Context) -> bool:
         asked = wrapped("request", "", (record.brief or "")[:500])
         ctx.run.record(MessageAdded(f"{GO_ON}\n{asked}", "notice", path=ctx.path))
     return progress.due
+
+
+def tell_of_waiting(ctx: Context) -> None:
+    """Before a new message: say which tasks wait for a person, since their calls did not."""
+    history, thread = ctx.run.history, ctx.thread
+    for task in list(history.background.values()):
+        requests = history.pending_in(task) if thread.tasks.get(task.task_id) is task else []
+        if (
+            requests
+            and not task.placeholder
+            and (mark := f"told:{requests[-1].id}") not in thread.marks
+        ):
+            text = f"This is not a message from the user. {what_it_needs(ctx.run, task)}"
+            ctx.run.record(MessageAdded(text, "notice", mark, path=ctx.path))
 
 
 async def await_news(ctx: Context) -> bool:
@@ -141,9 +161,10 @@ class TaskStop(Tool):
                 f"Not stopped: task {task.task_id} may already have taken effect, and only a "
                 "person can settle that."
             )
+        if task.outcome is None:
+            ctx.mark(f"stopped:{task.task_id}")
         run.stop(task, "its parent stopped it")
-        run.resting.clear()  # The turn that waited for it can now end.
-        run.notify()
+        run.rouse(task.root)
         outcome = give_result(ctx, task)
         return replace(outcome, status="done") if outcome.status == "cancelled" else outcome
 

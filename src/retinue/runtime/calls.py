@@ -1,6 +1,7 @@
 """To run a call is to make sure that its path is finished. This is also resume and recovery."""
 
 import asyncio
+import sys
 from typing import Literal
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from retinue.runtime.edits import through_hooks
 from retinue.runtime.names import legal_name
 from retinue.runtime.records import CallRecord
 from retinue.runtime.run import Stalled
-from retinue.runtime.settling import Diverged, is_cancelling, settle
+from retinue.runtime.settling import Diverged, is_cancellation, settle
 from retinue.runtime.tool import Call, Tool
 
 MAX_NESTING = 40
@@ -71,6 +72,7 @@ async def place_call(
         raise ToolError(f"{ctx.record.tool} is a leaf, and cannot make calls. Make it a @flow.")
     if ctx.path.count("/") > MAX_NESTING:
         raise LimitReached(f"Not run: calls may nest {MAX_NESTING} deep.")
+    ctx.refuse_if_stopped()
     position = ctx.branch.position("call")
     earlier = (ctx.record.made or {}).get(position)
     ctx.branch.give_up_stalled(ctx.run)
@@ -113,7 +115,7 @@ def outcome_by_word(ctx: Context, tool: Tool, answer: Answer) -> Outcome | None:
         return Outcome(answer.text) if ctx.record.call else tool.read_result(answer.text)
     if answer.verdict == "deny":
         note = "Outcome unknown: it was interrupted, and may have taken effect. "
-        note += f"The user chose not to run it again. {answer.text}"
+        note += f"The approver chose not to run it again. {answer.text}"
         return Outcome(status="unknown", note=note.strip())
     return None
 
@@ -135,6 +137,8 @@ async def execute(ctx: Context, call: Call) -> Outcome:
                 _admit_agent(ctx)
             await hold_if_stopping(ctx)
             run.record(started)
+        elif run.history.stalls and ctx.branch.stalled:  # A hook is trying it again.
+            ctx.restart()
         return await tool.run(ctx, values)
     async with run.tool_slots:
         await hold_if_stopping(ctx)
@@ -144,7 +148,7 @@ async def execute(ctx: Context, call: Call) -> Outcome:
             return await _run_leaf(ctx, tool, values)
         finally:
             try:
-                if not record.outcome and not is_cancelling():
+                if not is_cancellation(ctx, sys.exception()):
                     ctx.checkpoint(is_repeat=False)
             finally:
                 ctx.return_to(hooks)
@@ -176,15 +180,17 @@ async def _run_leaf(ctx: Context, tool: Tool, values: object) -> Outcome:
     return outcome
 
 
-def _is_timeout(error: Exception) -> bool:
+def _is_timeout(error: BaseException, depth: int = 8) -> bool:
     """By name, since each HTTP and database client has a class of its own."""
-    return any("Timeout" in kind.__name__ for kind in type(error).__mro__)
+    if any("Timeout" in kind.__name__ for kind in type(error).__mro__):
+        return True
+    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
+    return depth > 0 and any(_is_timeout(cause, depth - 1) for cause in causes if cause)
 
 
 async def hold_if_stopping(ctx: Context) -> None:
     """Nothing new starts during a suspend, or in a call that was closed."""
-    if ctx.record.outcome:
-        raise asyncio.CancelledError
+    ctx.refuse_if_stopped()
     if ctx.run.suspending:
         await asyncio.Future()
 

@@ -113,7 +113,7 @@ class Context(Activity, Generic[Deps]):
             branch = self.branch
             if branch.state is not None:
                 return branch.state
-            branch.give_up_stalled(self.run)
+            self.refuse_if_stopped()
             return branch.exchange_state(self.run)
         self._author = self._author or Author(self.record, self._stage)
         return self.run.state.use(self._author)
@@ -181,6 +181,7 @@ class Context(Activity, Generic[Deps]):
 
     def save_flow_state(self) -> None:
         if self.scope and self.scope.get("flow") == self.path:
+            self.refuse_if_stopped()
             branch = self.branch
             branch.give_up_stalled(self.run)
             if branch.state is not None:
@@ -202,7 +203,7 @@ class Context(Activity, Generic[Deps]):
 
     def checkpoint(self, *, is_repeat: bool) -> None:
         """Mark a point at which something is stored, or at which an earlier entry stored it."""
-        if self._author:
+        if self._author and not self.is_stopped:
             if is_repeat:
                 self.take_back_state()
             self.run.state.save(self._author)
@@ -214,10 +215,18 @@ class Context(Activity, Generic[Deps]):
             self.run.uncounted[self.record.turn] -= 1
             self.run.record(Spent(self.agent.name, reply.model, reply.usage, path=self.path))
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.strand.is_left or self.record.outcome is not None
+
+    def refuse_if_stopped(self) -> None:
+        """Code that has caught its cancellation, or cleans up after it, may start nothing."""
+        if self.is_stopped:
+            raise asyncio.CancelledError
+
     def child(self, record: CallRecord) -> "Context":
         """The context of a call that this one waits for. It must be closed."""
-        if self.record.outcome:  # It was stopped, and caught the cancellation.
-            raise asyncio.CancelledError
+        self.refuse_if_stopped()
         return Context(self.run, self.strand, record, self.agent, self)
 
     async def wait(self, key: str) -> None:
@@ -276,6 +285,7 @@ class Context(Activity, Generic[Deps]):
                 f"{self.record.tool} cannot pause once its body has begun. Make it a @flow, "
                 "or ask from a hook."
             )
+        self.refuse_if_stopped()
         run, path = self.run, self.path
         key = self._request_key(kind, key or self.branch.position(kind))
         is_repeat = key in run.history.asked.get(path, ())

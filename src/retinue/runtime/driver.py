@@ -10,6 +10,7 @@ from retinue.errors import ConfigError, StoreError
 from retinue.events import (
     Answer,
     Answered,
+    Cancel,
     MessageQueued,
     Post,
     Resume,
@@ -85,6 +86,8 @@ class Driver:
         """After a crash or a suspend. A new message ends a turn that owes nobody anything."""
         run, history = self.run, self.run.history
         moves_on = isinstance(post, Send) and not history.message(post.token)
+        if not (run.lease.mail or isinstance(post, Send | Cancel)):
+            check_agent(history, self._agent.name, run.setup.session)
         for turn in list(history.open_turns):
             run.record(TurnReopened(path=turn.path))
             if moves_on and not self._is_owed(turn):
@@ -122,7 +125,9 @@ class Driver:
         """Every call that is left is waiting, or safe to abandon: recovery enters it again."""
         run = self.run
         run.suspending = True
-        tasks = [strand.task for strand in run.strands.values() if strand.task.cancel()]
+        tasks = [strand.task for strand in run.strands.values()]
+        for strand in run.strands.values():
+            strand.leave()
         try:
             if tasks := [task for task in (*tasks, *run.stopped) if not task.done()]:
                 await asyncio.wait(tasks, timeout=GRACE)
@@ -144,7 +149,7 @@ class Driver:
             if request := history.pending.get(post.request):
                 run.record(Answered(post, path=request.path))
                 run.untaken.add(request.id)
-                run.resting.clear()
+                run.rouse(history.calls[request.path].root)
                 run.wake(request.id)
         elif isinstance(post, Send):
             self._take_message(post)

@@ -19,6 +19,7 @@ E = TypeVar("E", bound=Event)
 FOLDS: "dict[type[Event], Callable[[History, Any], None]]" = {}
 DEFERRED = "deferred"
 """The mark of a thread on which a call has been deferred."""
+WITHDRAWN = "It was withdrawn in a later turn."
 REQUEST_STAGE = "request"
 """The stage of model hooks, which run again only until their reply is stored."""
 
@@ -58,8 +59,9 @@ def _turn_finished(history: "History", event: events.TurnFinished) -> None:
     history.open_turns.remove(record)
     if event.resumable:
         history.resumable.append(record)
-    was_withdrawn = event.outcome.status == "cancelled" and record.turn.has_asked
-    if not was_withdrawn:  # Else the turn that withdrew it is the one to report.
+    is_overtaken = record.brief and history.main.writer is not record
+    has_nothing_new = event.outcome.status == "done" or event.outcome.note == WITHDRAWN
+    if not (is_overtaken and has_nothing_new):
         history.turn = record
 
 
@@ -196,7 +198,9 @@ def _spend(turn: Turn, agent: str, model: str, usage: Usage) -> None:
 def _model_replied(history: "History", event: events.ModelReplied) -> None:
     record, thread, progress = _conversation(history, event.path)
     reply = event.reply
-    record.agent = thread.speaker = reply.agent
+    record.agent = reply.agent
+    if record.turn.began >= thread.speaker_since:
+        thread.speaker, thread.speaker_since = reply.agent, record.turn.began
     _spend(record.turn, reply.agent, reply.model, reply.usage)
     thread.messages.append(reply)
     progress.due = False
@@ -364,6 +368,7 @@ def _asked(history: "History", event: events.Asked) -> None:
 def _answered(history: "History", event: events.Answered) -> None:
     answer = history.askings[event.answer.request].answer = event.answer
     request = history.pending.pop(answer.request)
+    history.rejections.pop(answer.token, None)
     if answer.grant:
         history.grants[answer.request] = answer.grant
     if not answer.token:
@@ -391,6 +396,13 @@ def _granted(history: "History", event: events.Granted) -> None:
         history.grants[event.path] = event.rules
     else:
         history.calls[event.path].turn.grants += event.rules
+
+
+@_fold
+def _joined(history: "History", event: events.Joined) -> None:
+    record = history.calls[event.path]
+    record.joined = history.calls[event.call]
+    record.root.turn.has_joined = True
 
 
 @_fold

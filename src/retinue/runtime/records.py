@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from retinue.events import Answer, Outcome, Request, Send, Status
-from retinue.messages import Json, Message, Reply, ToolCall, Usage
+from retinue.messages import Json, Message, Reply, ToolCall, Usage, as_text
 
 
 class Change(NamedTuple):
@@ -21,7 +21,9 @@ class Thread:
 
     messages: list[Message] = field(default_factory=list)
     speaker: str = ""
-    """The last agent to reply."""
+    """The last agent to reply, in the latest turn that has had a reply."""
+    speaker_since: int = 0
+    """When that turn began."""
     prefixes: dict[str, int] = field(default_factory=dict)
     marks: dict[str, str] = field(default_factory=dict)
     """Each with its value, which by default is the path of the call that made it."""
@@ -81,6 +83,7 @@ class Turn:
     declined: list[Request] = field(default_factory=list)
     """The questions that nobody could be asked."""
     has_asked: bool = False
+    has_joined: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -109,6 +112,8 @@ class CallRecord:
     """For a task, the agent that started it."""
     owner: "CallRecord | None" = None
     """For a task, the agent's call that waits for it."""
+    joined: "CallRecord | None" = None
+    """The identical call whose outcome it gets."""
     placeholder: str = ""
     """For a deferred call, what the model was told in place of its result."""
     # The rest is for calls that make calls.
@@ -159,16 +164,19 @@ class CallRecord:
     def cut_short(self, status: Literal["failed", "limited", "cancelled"], why: str) -> Outcome:
         """A truthful end: its partial text, and what it did all the same, lest that be redone."""
         if self.parent and self.effects:
-            done = ", ".join(f"{call.tool} ({call.fate})" for call in self.effects)
+            done = ", ".join(call.summary for call in self.effects)
             why += f" It had already called {done}."
         if self.thread and "remark" in self.thread.marks:
             why += f" {self.thread.marks['remark']}"
         return Outcome(self.progress.said if self.progress else "", status, why)
 
     @property
-    def fate(self) -> str:
+    def summary(self) -> str:
+        """An effect in a few words, with the arguments that it really ran with."""
         status = self.outcome.status if self.outcome else ""
-        return status if status in ("done", "failed") else "outcome unknown"
+        fate = status if status in ("done", "failed") else "outcome unknown"
+        given = f" with {as_text(self.started_with)[:200]}" if self.started_with else ""
+        return f"{self.tool} ({fate}){given}"
 
 
 @dataclass(slots=True, eq=False)

@@ -20,8 +20,7 @@ async def ask_model(ctx: Context, request: ModelRequest) -> None:
     ctx.has_paid = False
     try:
         reply = await ctx.hooks.model(ctx, request)
-        if ctx.record.outcome:
-            await hold_if_stopping(ctx)
+        ctx.refuse_if_stopped()
         if not isinstance(reply, Reply):
             raise TypeError(f"a model or hook returned {type(reply).__name__}, not a Reply")
         ctx.checkpoint(is_repeat=False)

@@ -68,6 +68,12 @@ class Strand:
         self._run = run
         self.busy = 1
         """How many of its calls can go on."""
+        self.is_left = False
+        """It is being cancelled, so its clean-up code may start and store nothing."""
+
+    def leave(self) -> None:
+        self.is_left = True
+        self.task.cancel()
 
     def idle(self) -> None:
         self.busy -= 1
@@ -132,6 +138,8 @@ class Run:
         """Open turns that are not entered, since nothing has happened that they could act on."""
         self.untaken: set[str] = set()
         """The requests whose answers have come, and have not yet reached their calls."""
+        self.identities: dict[tuple[CallRecord, int], set[str]] = {}
+        """What `twins` has worked out about earlier calls."""
         self.stopped: list[asyncio.Task[None]] = []
         self.failure: BaseException | None = None
         self._sleepers: dict[str, list[Callable[[], None]]] = {}
@@ -172,7 +180,7 @@ class Run:
     def leave(self, record: CallRecord) -> None:
         """Drop a strand, and store nothing. Its call is entered again by ordinary recovery."""
         if strand := self.strands.pop(record, None):
-            strand.task.cancel()
+            strand.leave()
             self.stopped = [task for task in self.stopped if not task.done()] + [strand.task]
 
     def stop(self, record: CallRecord, why: str) -> None:
@@ -215,6 +223,15 @@ class Run:
                 self.stop(child, why)
             else:
                 self.close(child, why)
+
+    def rouse(self, turn: CallRecord) -> None:
+        """Let a resting turn be entered again, with any that may be waiting on it."""
+        self.resting = {
+            other
+            for other in self.resting
+            if other is not turn and self.history.pending_in(other) and not other.turn.has_joined
+        }
+        self.notify()
 
     def reject(self, request: str, reason: str) -> None:
         """Open a request again, since its answer cannot be acted on."""

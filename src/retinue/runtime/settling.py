@@ -1,6 +1,7 @@
 """How a call ends: with its outcome, as a failure, or stalled until the session is resumed."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable
 from typing import Any, Literal
 
@@ -34,31 +35,31 @@ async def settle(ctx: Context, work: Awaitable[Outcome]) -> Outcome:
         try:
             outcome = await work
         finally:
-            if not record.outcome and not is_cancelling():
+            if not is_cancellation(ctx, sys.exception()):
                 ctx.checkpoint(is_repeat=False)
         _finish(ctx, outcome)
     except StoreError:
         raise
     except (Exception, Diverged, SystemExit, asyncio.CancelledError) as error:
-        if is_cancelling():
+        if is_cancellation(ctx, error):
             raise
-        if record.outcome is None:
-            _fail(ctx, error)
+        _fail(ctx, error)
     assert record.outcome
     return record.outcome
 
 
-def is_cancelling() -> bool:
-    """False for a `CancelledError` that a tool let out of some task of its own."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())
+def is_cancellation(ctx: Context, error: BaseException | None) -> bool:
+    """Whether the call is being cancelled. A tool may let out the cancellation of its own task."""
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return ctx.is_stopped or bool(task and task.cancelling())
+    return ctx.is_stopped
 
 
 def _finish(ctx: Context, outcome: Any) -> None:
     if not isinstance(outcome, Outcome):
         raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
-    if ctx.record.outcome:
-        return
+    ctx.refuse_if_stopped()
     try:
         check_media(outcome.media)
         ctx.run.finish(ctx.record, fit(ctx, outcome), unknown=ctx.is_unknown)
@@ -114,10 +115,12 @@ def _may_resume(ctx: Context, error: BaseException) -> bool:
         return True
     if not _has_model_above(record):
         return True
-    # To end it would use up a request that nobody has denied.
-    answers = (ctx.run.history.askings[request].answer for request in _untaken_in(ctx))
-    is_approved = any(answer and answer.verdict != "deny" for answer in answers)
-    return is_approved or bool(ctx.run.history.pending_in(record))
+    return holds_requests(ctx)
+
+
+def holds_requests(ctx: Context) -> bool:
+    """Whether to end the call would use up a request that nobody has denied."""
+    return bool(ctx.run.history.pending_in(ctx.record) or _untaken_in(ctx))
 
 
 def _has_model_above(record: CallRecord) -> bool:
@@ -125,12 +128,15 @@ def _has_model_above(record: CallRecord) -> bool:
 
 
 def _untaken_in(ctx: Context) -> list[str]:
-    """The answers below this call that nothing is left running to take."""
+    """The answers below this call, but for denials, that nothing is left running to take."""
     run, history = ctx.run, ctx.run.history
     running = [task for task in run.strands if task.background and not ctx.record.is_within(task)]
     found = []
     for request in sorted(run.untaken):
-        asker = history.calls.get(history.askings[request].request.path)
+        asking = history.askings[request]
+        if asking.answer and asking.answer.verdict == "deny":
+            continue
+        asker = history.calls.get(asking.request.path)
         is_below = asker and asker.outcome is None and asker.is_within(ctx.record)
         if asker and is_below and not any(map(asker.is_within, running)):
             found.append(request)

@@ -5,6 +5,12 @@ from retinue.runtime.context import Context
 from retinue.runtime.records import CallRecord
 from retinue.runtime.run import Run
 
+_NEEDS = {
+    "approval": "approve {}",
+    "question": "answer a question from {}",
+    "unknown-outcome": "say whether {} took effect, which is unknown",
+}
+
 
 async def await_thread(ctx: Context) -> None:
     """Return once this agent's call may add to its thread."""
@@ -53,16 +59,19 @@ def _own_request(run: Run, turn: CallRecord) -> str | None:
 
 
 def _placeholder(run: Run, call: CallRecord, task_id: str) -> str:
-    requests = run.history.pending_in(call)
-    needs = {
-        "approval": "approve {}",
-        "question": "answer a question from {}",
-        "unknown-outcome": "say whether {} took effect, which is unknown",
-    }
-    wanted = ", and to ".join(dict.fromkeys(needs[one.kind].format(one.tool) for one in requests))
-    text = f"task_id: {task_id}\nNo result yet. "
-    text += f"It waits for a person to {wanted}. " if wanted else "It is still under way. "
-    text += "Its outcome will come to you as a notice, so do not make this call again."
+    named = (call.arguments or {}).get("task_id") if call.tool == "TaskOutput" else None
+    if awaited := run.history.main.tasks.get(str(named)):
+        return f"No result yet. {what_it_needs(run, awaited)}"
+    return f"task_id: {task_id}\nNo result yet. {what_it_needs(run, call, 'It')}"
+
+
+def what_it_needs(run: Run, task: CallRecord, subject: str = "") -> str:
+    """For a model: what an unfinished call waits for, and what to do about it."""
+    requests = run.history.pending_in(task)
+    wanted = ", and to ".join(dict.fromkeys(_NEEDS[one.kind].format(one.tool) for one in requests))
+    subject = subject or f"Task {task.task_id}"
+    text = f"{subject} waits for a person to {wanted}." if wanted else f"{subject} is under way."
+    text += " Its outcome will come to you as a notice, so do not repeat it or wait for it."
     if all(one.kind != "unknown-outcome" for one in requests):
         text += " If the user no longer wants it, withdraw it with TaskStop."
     return text

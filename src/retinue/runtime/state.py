@@ -1,11 +1,13 @@
 """The session's state while it runs: one plain dict, whose changes are found by comparing.
 
-A change belongs to the code that last asked for the dict, and is stored when that code saves. Code
+A change belongs to the code that has just asked for the dict, and is stored when that saves. Code
 that runs again on resume first has its earlier changes undone, so they count once.
 """
 
+import asyncio
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec.json import decode, encode
@@ -14,7 +16,7 @@ from retinue.errors import ToolError
 from retinue.events import StateChanged
 from retinue.messages import Json, is_too_deep
 from retinue.runtime.history import History
-from retinue.runtime.merging import merged, put, value_of
+from retinue.runtime.merging import merged, put, shifted, value_of
 from retinue.runtime.records import CallRecord, Change
 
 
@@ -38,18 +40,22 @@ class State:
         self._values = history.state_values()
         self._seen = dict(history.state)
         """The values as JSON, when they were last compared."""
-        self._users: dict[Author, None] = {}
-        """Those that have asked for the dict since they last saved, the latest last."""
+        self._users: set[Author] = set()
+        """Those that have asked for the dict since they last saved."""
+        self._active: Author | None = None
+        """The one that asked last, until it next awaits something."""
         self._unsaved: list[tuple[Author, Change]] = []
         self._lock = threading.RLock()  # Sync tools ask for the dict from their threads.
 
     def use(self, author: Author) -> Json:
         with self._lock:
-            if next(reversed(self._users), None) is not author:
+            if self._active is not author:
                 if self._users:
-                    self._compare(author)
-                self._users.pop(author, None)
-                self._users[author] = None
+                    self._compare(self._active or self._likely_author(author))
+                self._users.add(author)
+                self._active = author
+                with suppress(RuntimeError):  # A sync tool's thread has no loop, and never awaits.
+                    asyncio.get_running_loop().call_soon(self._after_await, author)
             if not author.has_begun:
                 author.has_begun = True
                 self._undo(self._earlier_changes(author))
@@ -58,9 +64,11 @@ class State:
     def save(self, author: Author) -> None:
         """Store an author's changes. A value that JSON cannot hold raises `ToolError`."""
         with self._lock:
-            self._compare(author)
-            self._users.pop(author, None)
-            self._store({change.key for owner, change in self._unsaved if owner is author})
+            self._compare(author)  # It has just run, and may have held on to a list.
+            self._users.discard(author)
+            if self._active is author:
+                self._active = None
+            self._store({one.key for by, one in self._unsaved if by is author or not by.stage})
             if not self._users:
                 self._make_plain()
         if author.unfit:
@@ -92,10 +100,21 @@ class State:
     def _undo(self, changes: Sequence[Change]) -> None:
         for key, before, after in reversed(changes):
             current = value_of(self._encoded(key))
-            put(self._values, key, merged(value_of(after), value_of(before), current))
+            put(self._values, key, merged(value_of(after), value_of(before), current, shifted))
 
-    def _compare(self, fallback: Author) -> None:
-        author = next(reversed(self._users), fallback)
+    def _after_await(self, author: Author) -> None:
+        with self._lock:
+            if self._active is author:
+                self._compare(author)
+                self._active = None
+
+    def _likely_author(self, asker: Author) -> Author:
+        """Of a change through a list that was held across an await. In doubt it is never undone."""
+        if len(self._users) == 1:
+            return next(iter(self._users))
+        return Author(asker.record, "")
+
+    def _compare(self, author: Author) -> None:
         for key in self._seen | self._values:
             try:
                 now = self._encoded(key)

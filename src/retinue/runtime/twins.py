@@ -1,6 +1,5 @@
 """Calls that are identical to one which runs once, which waits, or which may have run."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import blake2b
 
@@ -8,13 +7,14 @@ import msgspec
 from msgspec.structs import replace
 
 from retinue.errors import ToolError
-from retinue.events import Claimed, Outcome
-from retinue.messages import Json
+from retinue.events import Claimed, Joined, Outcome
 from retinue.runtime.calls import own_copy
 from retinue.runtime.context import Context
 from retinue.runtime.hooks import Hook, NextCall
 from retinue.runtime.records import CallRecord
-from retinue.runtime.tool import Call
+from retinue.runtime.tool import Call, Tool
+
+_NO_RESULT = ("cancelled", "unknown")
 
 
 class Once(Hook):
@@ -45,13 +45,22 @@ class Joins(Hook):
     """
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        first = _waiting_twin(ctx, call) if call.tool.name in ctx.run.history.waited else None
+        record = ctx.record
+        first = record.joined
+        if first is None and call.tool.name in ctx.run.history.waited:
+            first = _waiting_twin(ctx, call)
         if first is None:
             return await proceed(ctx, call)
-        if ctx.record.call and first.outcome is None:  # So that the message is answered now.
+        if _is_for_model(record) and first.outcome is None:  # So that the message is answered now.
             note = "Not run again: this exact call is already waiting. Its outcome will come as a "
             return Outcome(status="cancelled", note=f"{note}notice.")
+        if record.joined is None and first.outcome is None:
+            ctx.run.record(Joined(first.path, path=ctx.path))
         return await _share(ctx, first, "This exact call was already waiting, and is not repeated.")
+
+
+def _is_for_model(record: CallRecord) -> bool:
+    return bool(record.call or record.task_id)
 
 
 async def _share(ctx: Context, first: CallRecord, note: str) -> Outcome:
@@ -66,18 +75,20 @@ def _waiting_twin(ctx: Context, call: Call) -> CallRecord | None:
     history, record = ctx.run.history, ctx.record
     if record.kind or call.tool.polling or ctx.path in history.asked:
         return None
+    identity = _identity_if_valid(call)
     for other in history.waited[call.tool.name]:
-        if other.outcome and other.outcome.status in ("cancelled", "unknown"):
-            continue
-        if _is_out_of_sight(record, other) and _is_twin(ctx, call, other):
+        if identity in _identities(ctx, call.tool, other) and _is_out_of_sight(record, other):
             return other
     return None
 
 
 def _is_out_of_sight(record: CallRecord, other: CallRecord) -> bool:
     """Whether a call was decided on without the other's outcome, and not as a sibling of it."""
+    # A model may have decided just before the other ended. A flow's code is not so raced.
+    if other.outcome and (not _is_for_model(record) or other.outcome.status in _NO_RESULT):
+        return False
     if other.turn is not record.turn:
-        return other.outcome is None or other.ended > record.turn.began
+        return other.outcome is None or other.turn.began < record.turn.began < other.ended
     task = _task_around(other)
     if task is None or task.owner is None or _task_around(record):
         return False
@@ -96,29 +107,34 @@ def unknown_twins(ctx: Context, call: Call) -> list[CallRecord]:
     if call.tool.kind != "effect" or not (history.unknown or history.pending):
         return []
     asked = (history.calls[r.path] for r in history.pending.values() if r.kind == "unknown-outcome")
-    return [
-        other
-        for other in (*history.unknown.get(call.tool.name, ()), *asked)
-        if other.tool == call.tool.name and other.started_with is not None
-        if _is_same(call, other.started_with)
-    ]
+    others = [*history.unknown.get(call.tool.name, ())]
+    others += [other for other in asked if other.tool == call.tool.name and other.starts]
+    if not others:
+        return []
+    # As it was written too, since a hook may add something of its own to each call.
+    written = Call(call.tool, ctx.record.arguments or {})
+    own = {_identity_if_valid(call), None if ctx.edit else _identity_if_valid(written)}
+    return [other for other in others if own & _identities(ctx, call.tool, other)]
 
 
-def _is_twin(ctx: Context, call: Call, other: CallRecord) -> bool:
-    return any(_is_same(call, arguments) for arguments in _spellings(ctx, other))
-
-
-def _spellings(ctx: Context, record: CallRecord) -> Iterator[Json]:
-    """A call's arguments as they were written, as they were shown, and as they were run."""
+def _identities(ctx: Context, tool: Tool, record: CallRecord) -> set[str]:
+    """Of a call's arguments as they were written, as they were shown, and as they were run."""
     askings = ctx.run.history.asked.get(record.path, {}).values()
-    shown = (asking.request.arguments for asking in askings if asking.request.kind == "approval")
-    return (one for one in (record.arguments, *shown, record.started_with) if one is not None)
+    key = record, len(askings) + record.starts
+    if key not in ctx.run.identities:
+        shown = (one.request.arguments for one in askings if one.request.kind == "approval")
+        spellings = [
+            one for one in (record.arguments, *shown, record.started_with) if one is not None
+        ]
+        found = (_identity_if_valid(Call(tool, arguments)) for arguments in spellings)
+        ctx.run.identities[key] = set(filter(None, found))
+    return ctx.run.identities[key]
 
 
-def _is_same(call: Call, arguments: Json) -> bool:
+def _identity_if_valid(call: Call) -> str | None:
     with suppress(ToolError):
-        return _identity(Call(call.tool, arguments)) == _identity(call)
-    return False
+        return _identity(call)
+    return None
 
 
 def claim(ctx: Context, call: Call) -> CallRecord:
@@ -136,7 +152,7 @@ def _would_repeat(ctx: Context, call: Call) -> bool:
         return False
     if first.started_with is None:
         return first.outcome is None
-    return _is_same(call, first.started_with)
+    return _identity_if_valid(Call(call.tool, first.started_with)) == _identity(call)
 
 
 def _identity(call: Call) -> str:

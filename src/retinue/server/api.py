@@ -182,6 +182,8 @@ def _add_actions(app: FastAPI, site: Site) -> None:
 def _add_views(app: FastAPI, site: Site) -> None:
     @app.get("/health")
     async def health() -> Response:
+        if site.project.is_gone:
+            return _json({"status": "Its folder has been removed. Restart it."}, 503)
         return _json({"status": "ok"})
 
     @app.get("/api/sessions")
