@@ -380,3 +380,13 @@ async def test_a_call_that_is_withdrawn_as_it_runs_is_not_taken_up_again():
     await latch.reached.wait()
     assert (await session.send("never mind")).output == "stopped"
     assert ((await approving).status, (await session.result()).output) == ("cancelled", "stopped")
+
+
+async def test_an_agent_is_joined_as_a_tool_after_it_has_been_given_a_task():
+    clerk = scripted("clerk", PAY, echo, tools=[payer([])])
+    asking = call("clerk", context="pay")
+    steps = [asking, call("Task", prompt="other", subagent_type="clerk"), asking, echo]
+    session = Session(scripted("main", *steps, tools=[clerk, Tasks([clerk])]))
+    await session.send("refund")
+    assert "already waiting" in (await session.send("again")).output
+    assert len(clerk.model.requests) == 3

@@ -138,7 +138,7 @@ class Run:
         """Open turns that are not entered, since nothing has happened that they could act on."""
         self.untaken: set[str] = set()
         """The requests whose answers have come, and have not yet reached their calls."""
-        self.identities: dict[tuple[CallRecord, int], set[str]] = {}
+        self.identities: dict[tuple[CallRecord, object, int], set[str]] = {}
         """What `twins` has worked out about earlier calls."""
         self.stopped: list[asyncio.Task[None]] = []
         self.failure: BaseException | None = None

@@ -120,7 +120,7 @@ def unknown_twins(ctx: Context, call: Call) -> list[CallRecord]:
 def _identities(ctx: Context, tool: Tool, record: CallRecord) -> set[str]:
     """Of a call's arguments as they were written, as they were shown, and as they were run."""
     askings = ctx.run.history.asked.get(record.path, {}).values()
-    key = record, len(askings) + record.starts
+    key = record, tool, len(askings) + record.starts
     if key not in ctx.run.identities:
         shown = (one.request.arguments for one in askings if one.request.kind == "approval")
         spellings = [
