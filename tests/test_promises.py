@@ -241,11 +241,14 @@ class Trial:
             assert "503" not in result.error and "limit: requests" not in result.error
             assert (await see_through(session, await session.send("Thanks"))).status == "done"
             check_state(await session.state(), await session.events())
+            assert not world.faults
+            for key, runs in world.ran.items():
+                assert runs <= 1 + self.repeats[key], key
+        except AssertionError:
+            print("On the copy:", *await spare.events(self.id, after=len(stored)), sep="\n")
+            raise
         finally:
             await spare.delete(self.id)
-        assert not world.faults
-        for key, runs in world.ran.items():
-            assert runs <= 1 + self.repeats[key], key
 
 
 async def see_through(session, result):

@@ -70,7 +70,12 @@ def what_it_needs(run: Run, task: CallRecord, subject: str = "") -> str:
     requests = run.history.pending_in(task)
     wanted = ", and to ".join(dict.fromkeys(_NEEDS[one.kind].format(one.tool) for one in requests))
     subject = subject or f"Task {task.task_id}"
-    text = f"{subject} waits for a person to {wanted}." if wanted else f"{subject} is under way."
+    if wanted:
+        text = f"{subject} waits for a person to {wanted}."
+    elif task in run.history.stalls:
+        text = f"{subject} has stopped, and goes on if the session is resumed."
+    else:
+        text = f"{subject} is under way."
     text += " Its outcome will come to you as a notice, so do not repeat it or wait for it."
     if all(one.kind != "unknown-outcome" for one in requests):
         text += " If the user no longer wants it, withdraw it with TaskStop."

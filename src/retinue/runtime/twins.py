@@ -87,12 +87,15 @@ def _is_out_of_sight(record: CallRecord, other: CallRecord) -> bool:
     # A model may have decided just before the other ended. A flow's code is not so raced.
     if other.outcome and (not _is_for_model(record) or other.outcome.status in _NO_RESULT):
         return False
-    if other.turn is not record.turn:
-        return other.outcome is None or other.turn.began < record.turn.began < other.ended
     task = _task_around(other)
-    if task is None or task.owner is None or _task_around(record):
-        return False
-    return f"result:{task.task_id}" not in task.owner.nearest_thread().marks
+    is_unreported = bool(
+        task and task.owner and f"result:{task.task_id}" not in task.owner.nearest_thread().marks
+    )
+    if other.turn is record.turn:
+        return is_unreported and not _task_around(record)
+    if other.outcome is None or is_unreported:
+        return True
+    return other.turn.began < record.turn.began < other.ended  # A sub-agent gets no notices.
 
 
 def _task_around(record: CallRecord) -> CallRecord | None:
