@@ -128,6 +128,13 @@ async def test_a_stateless_servers_question_and_a_crash(connect):
     assert before.split()[0] != after.split()[0] and after.split()[0].isdigit()
 
 
+async def test_under_dont_ask_a_servers_question_is_declined(connect):
+    agent = scripted("main", call("mcp__peer__paint"), echo, tools=[connect({"peer": PEER})])
+    rules = Permissions(mode="dontAsk", allow="mcp__peer")
+    result = await Session(agent, hooks=[rules]).send("go")
+    assert (result.status, "Which colour?" in result.denied[0].reason) == ("done", True)
+
+
 async def test_a_slow_server_costs_a_warning_and_many_tools_are_searched(connect, caplog):
     slow = connect({"slow": {"command": "sleep", "args": ["60"]}}, start_timeout=0.2)
     many = connect({"peer": PEER | {"args": [*PEER["args"], "150"]}})

@@ -12,9 +12,9 @@ from retinue.messages import Message, Reply, ToolMessage, UserMessage
 from retinue.models import ModelRequest
 from retinue.runtime.background import GO_ON
 from retinue.runtime.context import Context
-from retinue.runtime.folds import with_texts
 from retinue.runtime.hooks import Hook, NextRequest
 from retinue.runtime.requests import reply_or_raise, try_request
+from retinue.runtime.transcript import with_texts
 
 _NAMES_MEDIA = re.compile(r"(?i)image|\bpdf\b|document|media|attachment|audio")
 
@@ -79,10 +79,8 @@ def _reductions(
     reach, end = 2, min(failed)
     while True:
         suspects = range(max(end - reach, 0), max(end, present or 0))
-        older = {place: _stub(messages[place], gone) for place in suspects}
-        yield {
-            place: text for place, text in (older | attached | texts).items() if place != present
-        }
+        older = {place: _stub(messages[place], gone) for place in suspects if place != present}
+        yield older | attached | texts
         if reach >= end:
             return
         reach *= 4

@@ -1,16 +1,16 @@
 """What each kind of event does to a `History`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.json import encode
-from msgspec.structs import replace
 
 from retinue import events
 from retinue.events import Event, Outcome, Send
-from retinue.messages import Json, Message, Reply, ToolMessage, Usage, UserMessage, json_object
+from retinue.messages import Json, Reply, Usage, UserMessage, json_object
 from retinue.runtime.names import legal_name
 from retinue.runtime.records import Asking, CallRecord, Change, Progress, Thread, Turn
+from retinue.runtime.transcript import result_message, unsigned, with_texts
 
 if TYPE_CHECKING:
     from retinue.runtime.history import History
@@ -112,31 +112,8 @@ def _prefix_set(history: "History", event: events.PrefixSet) -> None:
     if event.instructions is not None:
         record.instructions = (record.instructions or {}) | {event.agent: event.instructions}
     if thread.prefixes.get(event.agent, event.digest) != event.digest:
-        thread.messages = _unsigned(thread.messages, event.agent)
+        thread.messages = unsigned(thread.messages, event.agent)
     thread.prefixes[event.agent] = event.digest
-
-
-def _unsigned(messages: Sequence[Message], agent: str = "") -> list[Message]:
-    """Signed reasoning is bound to all that came before it, and is void once that changes."""
-    return [
-        replace(message, opaque=None)
-        if isinstance(message, Reply) and message.opaque and agent in ("", message.agent)
-        else message
-        for message in messages
-    ]
-
-
-def with_texts(messages: Sequence[Message], texts: Mapping[int, str]) -> list[Message]:
-    """The messages, with those at some places reduced to the given text."""
-    first = min(texts)
-    changed = [*messages[:first], *_unsigned(messages[first:])]
-    for place, text in texts.items():
-        message = changed[place]
-        if isinstance(message, Reply):
-            changed[place] = replace(message, text=text, reasoning="", reasoning_field="")
-        else:
-            changed[place] = replace(message, text=text, media=())
-    return changed
 
 
 @_fold
@@ -171,7 +148,7 @@ def _transferred(history: "History", event: events.Transferred) -> None:
 def _compacted(history: "History", event: events.Compacted) -> None:
     record, thread, progress = _conversation(history, event.path)
     summary = UserMessage(event.summary, record.turn.message.media if event.media else ())
-    thread.messages = [summary, *_unsigned(thread.messages[event.cut :])]
+    thread.messages = [summary, *unsigned(thread.messages[event.cut :])]
     thread.measured = len(thread.messages)
     claimed = set(record.turn.claims.values())
     old, progress.steps = progress.steps[:-6], progress.steps[-6:]
@@ -312,29 +289,8 @@ def _count_result(record: CallRecord) -> None:
     progress.unanswered -= 1
     if not progress.unanswered:
         step = progress.steps[-1]
-        thread.messages += map(_result_message, step)
+        thread.messages += map(result_message, step)
         progress.due = not any(call.placeholder for call in step)
-
-
-def _result_message(record: CallRecord) -> ToolMessage:
-    assert record.call
-    if record.placeholder:
-        return ToolMessage(record.call, record.placeholder)
-    outcome = record.outcome
-    assert outcome
-    return ToolMessage(record.call, first_page(record), outcome.status != "done", outcome.media)
-
-
-def first_page(record: CallRecord) -> str:
-    outcome = record.outcome
-    assert outcome
-    text = outcome.text
-    if outcome.shown:
-        text = (
-            f"{text[: outcome.shown]}\n[Cut at {outcome.shown} of {len(text)} characters. "
-            f'For more, call read_output with call="{record.path}" and offset={outcome.shown}.]'
-        )
-    return text
 
 
 def _finish(history: "History", event: Event, outcome: Outcome) -> CallRecord:

@@ -75,9 +75,7 @@ def _fail(ctx: Context, error: BaseException) -> None:
     is_limit = isinstance(error, LimitReached) or getattr(error, "status", "") == "limited"
     status: Literal["failed", "limited"] = "limited" if is_limit else "failed"
     outcome = record.cut_short(status, cause)
-    if (
-        isinstance(error, Stalled) and record.brief is None
-    ):  # A flow has no partial text of its own.
+    if isinstance(error, Stalled) and record.brief is None:  # A flow has no text of its own.
         outcome = replace(outcome, value=error.outcome.value)
     if not _may_resume(ctx, error):
         return run.finish(record, fit(ctx, outcome), unknown=ctx.is_unknown)

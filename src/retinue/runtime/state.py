@@ -35,6 +35,8 @@ class Author:
 
 
 class State:
+    """The live values, and the changes to them that are not yet stored."""
+
     def __init__(self, history: History, record: Callable[[StateChanged], None]) -> None:
         self._history, self._record = history, record
         self._values = history.state_values()
