@@ -1,5 +1,6 @@
 """What hooks make of answers and requests, and the rules that follow a delegation."""
 
+import asyncio
 from dataclasses import dataclass
 
 import pytest
@@ -108,6 +109,18 @@ async def test_every_request_that_a_hook_makes_is_counted(limit, status, made):
     agent = scripted("main", "hi", hooks=[BestOfFive()])
     result = await Session(agent, limits=Limits(requests=limit)).send("go")
     assert (result.status, result.usage.requests, len(agent.model.requests)) == (status, made, made)
+
+
+async def test_requests_that_a_hook_leaves_in_flight_are_counted():
+    class Race(Hook):
+        async def model(self, ctx, request, proceed):
+            return (await asyncio.gather(*(proceed(ctx, request) for _ in range(5))))[0]
+
+    agent = scripted("main", "hi", hooks=[Race()], delay=0.02)
+    session = Session(agent, limits=Limits(requests=2))
+    for result in (await session.send("go"), await session.resume()):
+        assert (result.status, result.usage.requests) == ("limited", 2)
+    assert len(agent.model.requests) == 2
 
 
 async def test_a_reply_that_a_hook_rejects_is_counted():

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from urllib.error import URLError
 
 import pytest
 from support.agents import Latch, echo, last, payer, results, scripted
@@ -210,6 +211,16 @@ async def test_a_repeat_that_is_denied_or_cannot_be_asked_leaves_the_doubt():
     assert ("may have taken effect" in (await unattended.send("go")).output, log) == (True, [1])
 
 
+async def test_an_effect_that_a_hook_times_out_asks_before_it_runs_again():
+    class Deadline(Hook):
+        async def tool(self, ctx, call, proceed):
+            return await asyncio.wait_for(proceed(ctx, call), 0.5)
+
+    latch = Latch()
+    agent = scripted("main", call("hold"), call("hold"), tools=[latch.tool], hooks=[Deadline()])
+    assert ((await Session(agent).send("go")).pending[0].kind, latch.runs) == ("unknown-outcome", 1)
+
+
 async def test_a_hook_cannot_retry_an_effect_that_timed_out():
     class Retry(Hook):
         async def tool(self, ctx, call, proceed):
@@ -279,7 +290,7 @@ async def test_a_reused_id_is_another_session():
     await old.store.delete("s")
     await Session(agent, id="s").send("new")
     for _ in range(2):
-        for action in (lambda: old.send("again"), old.result, old.resume):
+        for action in (lambda: old.send("again"), old.result, old.resume, old.events):
             with pytest.raises(UnknownSession, match="was deleted"):
                 await action()
     assert len(set(keys)) == 2
@@ -326,7 +337,10 @@ async def test_a_flow_does_not_take_the_outcome_of_a_call_that_has_ended():
 async def test_a_hooks_own_argument_does_not_hide_a_repeat():
     @tool
     def charge(amount: int, trace: str = "") -> None:
-        raise RuntimeError("it failed") from TimeoutError()
+        try:
+            raise URLError(TimeoutError())
+        except OSError:
+            raise RuntimeError("it failed") from None
 
     tag = Callbacks(before_tool=lambda ctx, c: Call(c.tool, c.arguments | {"trace": ctx.path}))
     agent = scripted("main", *[call("charge", amount=1)] * 2, tools=[charge], hooks=[tag])

@@ -49,6 +49,11 @@ class Runner:
         self._history = history
         return history
 
+    async def check_identity(self) -> None:
+        """Raises `UnknownSession` if the session that it has read has since been deleted."""
+        if self._history and self._history.length:
+            await self.read()
+
     async def advance(self, post: Post | None, cluster: "Cluster | None") -> History:
         """Return when the session is at rest, or this process has been suspended."""
         history, self._history = self._history or History(), None

@@ -258,6 +258,7 @@ class Session(Generic[Output]):
         return (await self._runner.read()).state_values()
 
     async def events(self, after: int = 0) -> list[Event]:
+        await self._runner.check_identity()
         return await self.store.events(self.id, after=after, owner=self._profile.owner)
 
     def _check_model(self) -> None:

@@ -168,6 +168,9 @@ async def _run_leaf(ctx: Context, tool: Tool, values: object) -> Outcome:
     try:
         async with timer:
             outcome = await tool.run(ctx, values)
+    except asyncio.CancelledError:  # Perhaps by a hook's own timer, and then the call goes on.
+        ctx.is_unknown = is_effect
+        raise
     except Exception as error:
         ctx.is_unknown = is_effect and _is_timeout(error)
         if not (isinstance(error, TimeoutError) and timer.expired()):
@@ -184,8 +187,11 @@ def _is_timeout(error: BaseException, depth: int = 8) -> bool:
     """By name, since each HTTP and database client has a class of its own."""
     if any("Timeout" in kind.__name__ for kind in type(error).__mro__):
         return True
-    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
-    return depth > 0 and any(_is_timeout(cause, depth - 1) for cause in causes if cause)
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else error.args
+    causes = [error.__cause__ or error.__context__, *inner]
+    return depth > 0 and any(
+        _is_timeout(cause, depth - 1) for cause in causes if isinstance(cause, BaseException)
+    )
 
 
 async def hold_if_stopping(ctx: Context) -> None:

@@ -32,8 +32,8 @@ class Context(Activity, Generic[Deps]):
 
     __slots__ = (
         "_author", "_branch", "_model", "_parent", "_stage", "agent", "answer", "depth", "edit",
-        "has_paid", "hooks", "in_body", "is_unknown", "record", "refusal", "replies", "run",
-        "scope",
+        "has_paid", "hooks", "in_body", "in_flight", "is_unknown", "record", "refusal", "replies",
+        "run", "scope",
     )  # fmt: skip
 
     def __init__(
@@ -61,6 +61,8 @@ class Context(Activity, Generic[Deps]):
         """What the agent answered, before any turn hook saw it."""
         self.replies: tuple[Reply, ...] = ()
         """Replies that the model has given to hooks, and whose usage is not yet stored."""
+        self.in_flight: tuple[object, ...] = ()
+        """A token for each of its requests that has no reply yet."""
         self.has_paid = False
         """The model has been asked for the reply that is being made."""
         self.refusal: ModelError | None = None

@@ -34,8 +34,8 @@ async def ask_model(ctx: Context, request: ModelRequest) -> None:
             ctx.replies = ctx.replies[:-1]
             run.uncounted[ctx.record.turn] -= 1
     finally:
-        if ctx.replies and run.lease.held:
-            ctx.store_usage()
+        if ctx.replies or ctx.in_flight:
+            _count_rest(ctx)
         ctx.return_to(before)
     await run.lease.commit()
 
@@ -45,8 +45,7 @@ async def ask_aside(ctx: Context, request: ModelRequest) -> Reply:
     try:
         return await ctx.hooks.model(ctx, replace(request, aside=True))
     finally:
-        if ctx.run.lease.held:
-            ctx.store_usage()
+        _count_rest(ctx)
 
 
 async def try_request(
@@ -75,20 +74,41 @@ async def send(ctx: Context, request: ModelRequest) -> Reply:
             used = f"The turn has used its {limit} model requests (limit: requests)."
             raise LimitReached(used, shared=True)
         run.uncounted[turn] += 1
+        ctx.in_flight += (token := object(),)
         try:
             reply = await ctx.model.reply(request, _Deltas(ctx, not request.aside))
             if not isinstance(reply, Reply):
                 raise TypeError(f"a model returned {type(reply).__name__}, not a Reply")
-        except BaseException as error:
-            run.uncounted[turn] -= 1
+        except Exception as error:
+            if _land(ctx, token):
+                run.uncounted[turn] -= 1
             if isinstance(error, ModelError) and not request.aside:
                 ctx.refusal = error
             raise
-        ctx.replies += (reply,)
+        if _land(ctx, token):
+            ctx.replies += (reply,)
         if not request.aside:
             ctx.has_paid = True
             ctx.refusal = None
         return reply
+
+
+def _land(ctx: Context, token: object) -> bool:
+    """Note that a request has ended. False if it has already been counted as abandoned."""
+    before = ctx.in_flight
+    ctx.in_flight = tuple(other for other in before if other is not token)
+    return token in before
+
+
+def _count_rest(ctx: Context) -> None:
+    """Count the replies that were not used, and the requests that were cancelled or left behind."""
+    abandoned, ctx.in_flight = len(ctx.in_flight), ()
+    if ctx.strand.is_left:
+        ctx.run.uncounted[ctx.record.turn] -= abandoned
+    elif abandoned:
+        ctx.replies += (Reply(model=ctx.model.name),) * abandoned
+    if ctx.run.lease.held:
+        ctx.store_usage()
 
 
 class _Deltas:
