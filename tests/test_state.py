@@ -197,3 +197,22 @@ async def test_a_task_group_whose_child_fails_is_no_cancellation():
     session = Session(scripted("main", call("fetch"), echo, tools=[fetch]))
     assert (await session.send("go")).output.startswith("ExceptionGroup")
     assert await session.state() == {"tried": True}
+
+
+async def test_a_sibling_that_ends_in_the_next_instant_does_not_take_a_change_for_its_own():
+    latch = Latch()
+
+    @tool(idempotent=True)
+    async def count(ctx: Context, waits: bool) -> None:
+        ctx.state["n"] = ctx.state.get("n", 0) + 1
+        await (latch.tool() if waits else asyncio.sleep(0))
+
+    calls = [call("count", waits=False), call("count", waits=True)]
+    session = Session(scripted("main", calls, "end", tools=[count]))
+    sending = asyncio.create_task(session.send("go"))
+    await latch.reached.wait()
+    await asyncio.sleep(0.01)
+    await asyncio.gather(session.suspend(), sending)
+    latch.opened.set()
+    await session.resume()
+    assert await session.state() == {"n": 2}

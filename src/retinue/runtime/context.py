@@ -198,6 +198,10 @@ class Context(Activity, Generic[Deps]):
     def return_to(self, stage: Stage) -> None:
         self._stage, self._author = stage
 
+    def note_pause(self) -> None:
+        if self._author:
+            self.run.state.note_pause(self._author)
+
     def take_back_state(self) -> None:
         """Undo this stage's changes so far: an earlier entry stored them, or they are void."""
         if self._author:

@@ -29,6 +29,7 @@ from retinue.events import Outcome
 from retinue.messages import Media, as_text, well_formed
 from retinue.runtime.context import Context
 from retinue.runtime.fields import Parameter
+from retinue.runtime.state import with_pauses
 from retinue.runtime.tool import Tool, Toolset
 
 if TYPE_CHECKING:
@@ -132,7 +133,7 @@ class FunctionTool(Tool, Generic[P, R]):
             await in_thread(partial(function, **values)) if self._blocks else function(**values)
         )
         if inspect.isawaitable(result):
-            result = await result
+            result = await (with_pauses(result, ctx.note_pause) if self._context_name else result)
         return outcome_of(result, self.name)
 
 

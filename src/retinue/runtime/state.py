@@ -6,9 +6,11 @@ that runs again on resume first has its earlier changes undone, so they count on
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from msgspec.json import decode, encode
 
@@ -18,6 +20,8 @@ from retinue.messages import Json, is_too_deep
 from retinue.runtime.history import History
 from retinue.runtime.merging import merged, put, shifted, value_of
 from retinue.runtime.records import CallRecord, Change
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +61,7 @@ class State:
                 self._users.add(author)
                 self._active = author
                 with suppress(RuntimeError):  # A sync tool's thread has no loop, and never awaits.
-                    asyncio.get_running_loop().call_soon(self._after_await, author)
+                    asyncio.get_running_loop().call_soon(self.note_pause, author)
             if not author.has_begun:
                 author.has_begun = True
                 self._undo(self._earlier_changes(author))
@@ -79,6 +83,13 @@ class State:
                 f"It ran to its end, but the state under {key!r} was not kept: state holds "
                 "JSON data under string keys."
             )
+
+    def note_pause(self, author: Author) -> None:
+        """An author awaits something, so whatever changes from here on may be another's."""
+        with self._lock:
+            if self._active is author:
+                self._compare(author)
+                self._active = None
 
     def take_back(self, author: Author) -> None:
         """Undo what an author has done so far, since that was a repeat or has been refused."""
@@ -103,12 +114,6 @@ class State:
         for key, before, after in reversed(changes):
             current = value_of(self._encoded(key))
             put(self._values, key, merged(value_of(after), value_of(before), current, shifted))
-
-    def _after_await(self, author: Author) -> None:
-        with self._lock:
-            if self._active is author:
-                self._compare(author)
-                self._active = None
 
     def _likely_author(self, asker: Author) -> Author:
         """Of a change through a list that was held across an await. In doubt it is never undone."""
@@ -167,3 +172,21 @@ class State:
         for key, data in self._seen.items():
             if (plain := decode(data)) != self._values.get(key):
                 put(self._values, key, plain)
+
+
+@types.coroutine
+def with_pauses(work: Awaitable[T], on_pause: Callable[[], None]) -> Generator[Any, Any, T]:
+    """Await some work, and call a function each time that it pauses, before any other task runs."""
+    steps = work.__await__()
+    advance: Callable[[Any], Any] = steps.send
+    given: Any = None
+    while True:
+        try:
+            awaited = advance(given)
+        except StopIteration as end:
+            return cast(T, end.value)
+        on_pause()
+        try:
+            advance, given = steps.send, (yield awaited)
+        except BaseException as error:
+            advance, given = steps.throw, error
