@@ -35,6 +35,8 @@ INSTRUCTIONS = (
 class Compaction(Hook):
     """It is outermost, so that what users' hooks do to a request is done to the shorter one."""
 
+    may_hand_over = False
+
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         if prompt != "/compact" or ctx.record.parent:
             return await proceed(ctx, prompt)

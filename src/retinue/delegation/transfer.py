@@ -128,6 +128,8 @@ class _Transfer(Delegating):
 class Floor(Hook):
     """The outermost turn hook. It gives the floor to one speaker after another."""
 
+    may_hand_over = False
+
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         coordinator, record = ctx.agent, ctx.record
         if not coordinator.transfers or ctx.scope.get("floor") == ctx.path:
@@ -195,6 +197,8 @@ class _HandedOver(BaseException):
 
 class Speaking(Hook):
     """Ends a speaker's part once it has handed over, and tells it what the others did as data."""
+
+    may_hand_over = False
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         try:

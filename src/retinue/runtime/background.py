@@ -68,7 +68,8 @@ async def catch_up(ctx: Context) -> bool:
             f"stopped:{c.task_id}" in thread.marks for c in deferred
         ):
             return False
-    await await_thread(ctx)
+    if record.parent is None and ctx.run.speaker is not record:
+        await await_thread(ctx)
     if thread.tasks and (not progress.answer or _has_news(ctx)):
         for task in _unreported(ctx):
             _give_notice(ctx, task)

@@ -123,12 +123,12 @@ class Context(Activity, Generic[Deps]):
     @property
     def thread(self) -> Thread:
         """The conversation of `agent`."""
-        return self.record.nearest_thread()
+        return self.record.thread or self.record.nearest_thread()
 
     @property
     def progress(self) -> Progress:
         """How far `agent` has got with its task."""
-        return self.run.history.progress_of(self.record.nearest_agent())
+        return self.record.progress or self.run.history.progress_of(self.record.nearest_agent())
 
     def mark(self, key: str) -> bool:
         """Give the thread a lasting mark. False if another call already had."""
@@ -269,7 +269,8 @@ class Context(Activity, Generic[Deps]):
         self._branch = None
 
     def has_requested(self, kind: RequestKind, key: str = "1") -> bool:
-        return self._request_key(kind, key) in self.run.history.asked.get(self.path, ())
+        asked = self.run.history.asked.get(self.record.path)
+        return asked is not None and self._request_key(kind, key) in asked
 
     async def request(
         self,

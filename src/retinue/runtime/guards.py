@@ -41,6 +41,8 @@ class Repeats(Hook):
 class MaxTurns(Hook):
     """An agent that has used its `max_turns` is asked for its answer, and said to be cut off."""
 
+    may_hand_over = False
+
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         outcome, most = await proceed(ctx, prompt), ctx.agent.max_turns
         if most and _steps(ctx) >= most and outcome.status == "done":

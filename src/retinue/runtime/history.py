@@ -130,7 +130,8 @@ class History:
         return None
 
     def seconds_run(self, turn: Turn, now: float) -> float:
-        return turn.seconds + now - max(turn.clock, self.woke)
+        since = turn.clock if turn.clock > self.woke else self.woke
+        return turn.seconds + now - since
 
     def progress_of(self, record: CallRecord) -> Progress:
         """An agent's call gets its thread and its progress when it first needs them."""
@@ -143,11 +144,12 @@ class History:
         return {key: decode(value) for key, value in self.state.items()}
 
     def _count_time(self, event: Event) -> None:
-        kind, record = type(event), self.calls.get(event.path.partition("/")[0])
+        kind = type(event)
         if kind in _AFTER_REST:
             self.woke = event.time
-        elif record and kind is not events.MessageQueued:
-            waited_for_thread = event.path == record.path and self.main.writer is not record
-            if not (kind is events.MessageAdded and record.brief and waited_for_thread):
+        elif kind is not events.MessageQueued:
+            record = self.calls[event.path.partition("/")[0]]
+            is_back = kind is events.MessageAdded and event.path == record.path and record.brief
+            if not (is_back and self.main.writer is not record):  # It had waited for the thread.
                 record.turn.seconds = self.seconds_run(record.turn, event.time)
             record.turn.clock = event.time

@@ -30,6 +30,8 @@ class Hook:
 
     unattended: bool = False
     """Nobody is there to answer below it, so each question is declined at once."""
+    may_hand_over: bool = True
+    """Its `turn` may name the next speaker. Checking for that costs a little in every turn."""
     follows_thread: bool = False
     """It acts on what a conversation has gained, so it stays whoever is handed that."""
 
@@ -58,8 +60,7 @@ class Chain:
         self.memo: dict[type, Any] = {}
         """For a guard to keep what it works out from these hooks."""
         layers = [*hooks, *guards]
-        guarded = _compose(guards, "turn", ends[0])
-        self.turn: NextTurn = _compose(hooks, "turn", guarded, _turn_layer)
+        self.turn: NextTurn = _compose(layers, "turn", ends[0])
         self.model: NextRequest = _compose(layers, "model", ends[1])
         self.tool: NextCall = _compose(layers, "tool", ends[2])
 
@@ -73,10 +74,11 @@ class Chain:
         return Chain([*self._hooks, *added], self._guards, self._ends) if added else self
 
 
-def _compose(hooks: Sequence[Hook], point: str, proceed: Any, layer: Any = None) -> Any:
+def _compose(hooks: Sequence[Hook], point: str, proceed: Any) -> Any:
     for hook in reversed(hooks):
         if getattr(type(hook), point) is not getattr(Hook, point):
-            proceed = partial(layer or _layer, getattr(hook, point), proceed)
+            layer = _turn_layer if point == "turn" and hook.may_hand_over else _layer
+            proceed = partial(layer, getattr(hook, point), proceed)
     return proceed
 
 

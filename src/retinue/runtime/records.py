@@ -142,13 +142,16 @@ class CallRecord:
 
     def nearest_thread(self) -> Thread:
         """Its own conversation, or else that of the agent above it."""
-        thread = self.nearest_agent().thread
+        thread = self.thread or self.nearest_agent().thread
         assert thread
         return thread
 
     def nearest_agent(self) -> "CallRecord":
         """Itself, or else the call above it that has a conversation."""
-        return self.parent.nearest_agent() if self.thread is None and self.parent else self
+        record = self
+        while record.thread is None and record.parent:
+            record = record.parent
+        return record
 
     @property
     def root(self) -> "CallRecord":

@@ -96,7 +96,10 @@ async def send(ctx: Context, request: ModelRequest) -> Reply:
 def _land(ctx: Context, token: object) -> bool:
     """Note that a request has ended. False if it has already been counted as abandoned."""
     before = ctx.in_flight
-    ctx.in_flight = tuple(other for other in before if other is not token)
+    if before == (token,):
+        ctx.in_flight = ()
+    else:
+        ctx.in_flight = tuple(other for other in before if other is not token)
     return token in before
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -126,7 +126,7 @@ class Run:
         self.setup, self.lease, self.history = setup, lease, history
         self.request_slots = asyncio.Semaphore(setup.limits.concurrent_requests)
         self.tool_slots = asyncio.Semaphore(setup.limits.concurrent_tools)
-        self.uncounted: Counter[Turn] = Counter()
+        self.uncounted: defaultdict[Turn, int] = defaultdict(int)
         """Model requests that have begun, and whose usage is not yet stored."""
         self.effects_in_flight = 0
         self.suspending = False
