@@ -6,8 +6,8 @@ export PATH := $(BIN):$(PATH)
 .PHONY: demo test test-cluster cluster lint bench bench-cluster bench-tasks
 
 # uv installs in seconds what takes pip a minute, and is itself installed by pip.
-.venv/ready: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "retinue needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+.venv/ready: pyproject.toml .python-version
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "retinue needs Python 3.14 or later. Try: make PYTHON=python3.14")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'

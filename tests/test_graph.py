@@ -47,9 +47,8 @@ def test_mermaid_renders_whatever_the_names(tmp_path):
     command += [f"--user-data-dir={tmp_path}/profile", "--virtual-time-budget=9000", "--dump-dom"]
     page = subprocess.run([*command, tmp_path / "page.html"], capture_output=True, text=True).stdout
     labels = page.partition("<body>")[2].partition("</body>")[0].split()
-    assert set(map(unquote, labels)) == {
-        "end",
-        "graph (loop)",
-        f"{ODD} (ollama:a)",
-        "pay (needs approval)",
+    expected = ["end", "graph (loop)", f"{ODD} (ollama:a)", "pay (needs approval)"]
+    # Mermaid drops the space at which it wraps a label.
+    assert {unquote(label).replace(" ", "") for label in labels} == {
+        label.replace(" ", "") for label in expected
     }

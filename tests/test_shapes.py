@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from enum import IntEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 import pytest
 from pydantic import BaseModel, Field
 from support.agents import payer
-from typing_extensions import TypedDict
 
 from retinue import Agent, Session, tool
 from retinue.errors import InvalidAnswer
@@ -57,7 +56,7 @@ class Numbered(BaseModel):
 
 class Trip(BaseModel):
     legs: dict[str, list[Flight | NoFlightFound | None]]
-    onward: "Trip | None" = None
+    onward: Trip | None = None
 
 
 class Found(BaseModel):

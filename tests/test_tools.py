@@ -15,7 +15,7 @@ from support.agents import echo, results, scripted
 from support.apis import LEGAL
 
 import retinue
-from retinue import Agent, Context, Session, ToolError, tool
+from retinue import Agent, Context, Session, ToolError, flow, tool
 from retinue.errors import ConfigError
 from retinue.messages import ToolCall
 from retinue.testing import call
@@ -76,7 +76,7 @@ async def test_models_and_dataclasses_go_in_and_out():
 
 
 async def test_any_parameter_name_and_default_will_do():
-    def odd(schema: str, _id: int, model_config: "str" = Field("d", description="D.")):  # noqa: B008
+    def odd(schema: str, _id: int, model_config: str = Field("d", description="D.")):
         return [schema, _id, model_config]
 
     assert await outcome(odd, call("odd", schema=7, _id="1")) == '["7",1,"d"]'
@@ -202,7 +202,7 @@ def test_any_names_are_mapped_to_legal_ones_and_back(names):
 def test_mistakes_in_tools_are_reported_when_the_agent_is_made():
     def opaque(lock: threading.Event): ...
 
-    def unknown(thing: "Missing"): ...  # noqa: F821
+    def unknown(thing: Missing): ...  # noqa: F821
 
     with pytest.raises(ConfigError, match=r"opaque uses a type that JSON cannot hold.*ctx\.deps"):
         Agent("a", tools=[opaque])
@@ -210,3 +210,23 @@ def test_mistakes_in_tools_are_reported_when_the_agent_is_made():
         Agent("a", tools=[unknown])
     with pytest.raises(ConfigError, match="two tools named 'exit'"):
         Agent("a", tools=[tool(name="exit")(lambda: sys.exit()), tool(name="exit")(lambda: 1)])
+
+
+async def test_annotations_may_name_what_only_a_type_checker_imports():
+    def is_large(ctx: Unimported, amount: int) -> Unimported:  # noqa: F821
+        return amount > 5
+
+    @tool(approval=is_large)
+    def pay(amount: int) -> Unimported:  # noqa: F821
+        return {"paid": amount}
+
+    @flow
+    async def job(ctx: Context, task: str):
+        return await ctx.call(pay, amount=1)
+
+    assert (await Session(job).send("go")).output == {"paid": 1}
+
+    def file(claim: list[Unimported]) -> None: ...  # noqa: F821
+
+    with pytest.raises(ConfigError, match="annotated with 'Unimported'"):
+        await Session(scripted("main", "end", tools=[file])).send("go")

@@ -50,7 +50,7 @@ class Plain(Remembering):
             listed = json.loads(re.search(r"(?s)<tool_call>(.*?)(</tool_call>|$)", text)[1])
             listed = listed if isinstance(listed, list) else [listed]
             calls = [(call["name"], json.dumps(call.get("arguments", {}))) for call in listed]
-        except (TypeError, ValueError, LookupError):
+        except TypeError, ValueError, LookupError:
             calls = []
         made = tuple(ToolCall(new_call_id(), str(name), given) for name, given in calls)
         return ("", made, False) if made else (text, (), cut)

@@ -5,17 +5,15 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Any
 
 from retinue.errors import UnknownSession
 from retinue.result import Result
-from retinue.runtime.agent import Agent, Output
+from retinue.runtime.agent import Agent
 from retinue.session import Session
 
-T = TypeVar("T")
 
-
-def run(agent: Agent[Output], prompt: str, **options: Any) -> Result[Output]:
+def run[Output](agent: Agent[Output], prompt: str, **options: Any) -> Result[Output]:
     """Send one message and wait. `options` are those of `Session`. Ctrl-C cancels the turn."""
     session = Session(agent, **options)
     try:
@@ -27,7 +25,7 @@ def run(agent: Agent[Output], prompt: str, **options: Any) -> Result[Output]:
         raise
 
 
-def wait_for(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def wait_for[T](work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Where this thread already runs an event loop, as in a notebook, use another thread's."""
     if asyncio._get_running_loop() is None:
         return asyncio.run(work())

@@ -24,7 +24,7 @@ class Box:
     notes: list[str] = field(default_factory=list)
     is_agent: bool = False
     gated: bool = False
-    links: "list[tuple[str, Box]]" = field(default_factory=list)
+    links: list[tuple[str, Box]] = field(default_factory=list)
     """Each with how it is reached; empty for a plain call."""
 
     @property

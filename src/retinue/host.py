@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from retinue.errors import InvalidAnswer, StoreError, UnknownSession
 from retinue.events import (
@@ -24,8 +24,6 @@ from retinue.masking import log_failure
 from retinue.result import Result
 from retinue.session import Session
 from retinue.store import Label, Location, Store
-
-T = TypeVar("T")
 
 POLL = 0.25
 """Seconds between a reader's looks for what other processes have stored."""
@@ -80,7 +78,7 @@ class Host:
 
     async def start(
         self, session: Session[Any], action: Awaitable[Result[Any]]
-    ) -> "asyncio.Future[Result[Any]]":
+    ) -> asyncio.Future[Result[Any]]:
         """Return once the action is stored, with its future; or raise why it was refused."""
         work, stored = self._launch(session, action)
         if rejection := await stored:
@@ -166,7 +164,7 @@ class Host:
             with suppress(StoreError):  # The next look may find the store again.
                 await self._take_over()
 
-    async def _take_over(self) -> "list[asyncio.Future[str]]":
+    async def _take_over(self) -> list[asyncio.Future[str]]:
         """Start the sessions that nobody runs. Each future is done once its session has begun."""
         left = await self.store.sessions(status="interrupted", limit=EVERY)
         left += await self.store.sessions(status="queued", limit=EVERY)
@@ -194,9 +192,9 @@ class Host:
         else:
             self._tried.pop(session.id, None)
 
-    def _launch(
+    def _launch[T](
         self, session: Session[Any], action: Awaitable[T]
-    ) -> "tuple[asyncio.Future[T], asyncio.Future[str]]":
+    ) -> tuple[asyncio.Future[T], asyncio.Future[str]]:
         """The action's future, and one that is done once it is stored, with any rejection."""
         stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         # The relay is scheduled first, so it listens before the work's first step.
@@ -210,7 +208,7 @@ class Host:
         self,
         session: Session[Any],
         work: Callable[[], Awaitable[Any]],
-        stored: "asyncio.Future[str]",
+        stored: asyncio.Future[str],
     ) -> None:
         writing, answered = self._writing.setdefault(session.id, {}), ""
         relays = self._relays.setdefault(session.id, [])

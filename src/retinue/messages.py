@@ -35,7 +35,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
 
-    def __add__(self, other: "Usage") -> "Usage":
+    def __add__(self, other: Usage) -> Usage:
         return Usage(
             self.requests + other.requests,
             self.input_tokens + other.input_tokens,
@@ -120,7 +120,7 @@ def json_object(text: str) -> Json | None:
     """The object that a model wrote, or None if it is not one. Writing nothing means `{}`."""
     try:
         value = msgspec.json.decode(text) if text.strip() else {}
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         return None
     if not isinstance(value, dict) or (len(text) > 2 * MAX_DEPTH and is_too_deep(value)):
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -11,7 +11,6 @@ from retinue.errors import ToolError
 from retinue.events import Request, Status
 from retinue.messages import Json, Usage, as_text, json_copy
 from retinue.models.prices import price_of, total
-from retinue.runtime.agent import Output
 from retinue.runtime.history import History
 from retinue.runtime.records import CallRecord
 
@@ -24,7 +23,7 @@ class Denial(Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Result(Generic[Output]):
+class Result[Output = str]:
     """How one user turn stands."""
 
     session: str

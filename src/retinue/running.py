@@ -54,7 +54,7 @@ class Runner:
         if self._history and self._history.length:
             await self.read()
 
-    async def advance(self, post: Post | None, cluster: "Cluster | None") -> History:
+    async def advance(self, post: Post | None, cluster: Cluster | None) -> History:
         """Return when the session is at rest, or this process has been suspended."""
         history, self._history = self._history or History(), None
         try:
@@ -119,7 +119,7 @@ class Runner:
                 self._retell(events, deltas)
         await self.drive(lease, history, None, suspended=suspends != self.suspends)
 
-    async def _run_on(self, cluster: "Cluster", history: History, post: Post) -> None:
+    async def _run_on(self, cluster: Cluster, history: History, post: Post) -> None:
         """Leave the post for the pool, and follow until the session is at rest."""
         suspends = self.suspends
         with suppress(UnknownSession):  # A message creates it, and any other post is refused below.
@@ -143,7 +143,7 @@ class Runner:
                         log.warning(f"Session {self._id} waits. {obstacle}")
                 await change()
 
-    async def _submit(self, cluster: "Cluster", history: History, post: Post) -> list[Event]:
+    async def _submit(self, cluster: Cluster, history: History, post: Post) -> list[Event]:
         """Returns the events that were read on the way, and that nobody has heard yet."""
         if isinstance(post, Cancel):  # It needs no worker, unless one holds the session.
             lease, events = await self._acquire(history, post, post)

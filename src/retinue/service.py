@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from functools import wraps
 from types import MethodType
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from retinue.blocking import wait_for
 from retinue.definitions.discovery import PROJECT_FOLDERS
@@ -17,18 +17,17 @@ from retinue.models import Model
 from retinue.result import Result
 from retinue.runtime.agent import Agent
 from retinue.runtime.fields import Parameter
-from retinue.runtime.functions import ToolLike, evaluate, read_docstring, read_signature
+from retinue.runtime.functions import ToolLike
 from retinue.runtime.schema import to_json
+from retinue.runtime.signatures import read_docstring, read_signature, return_type, signature_of
 from retinue.session import Session
 from retinue.skills import Skills
 
 __all__ = ["Paused", "Service", "Unfinished", "agent_of", "service", "skills"]
 
-C = TypeVar("C", bound=type)
-T = TypeVar("T")
 
 _EMPTY_BODY = (
-    "RESUME", "NOP", "POP_TOP", "RETURN_", "LOAD_CONST", "GEN_START", "RAISE_VARARGS", "RERAISE",
+    "RESUME", "NOP", "POP_TOP", "RETURN_", "LOAD_CONST", "RAISE_VARARGS", "RERAISE",
     "CALL_INTRINSIC_1", "LOAD_COMMON_CONSTANT",
 )  # fmt: skip
 
@@ -73,7 +72,7 @@ class Service:
         self._session_options = options
 
 
-def skills(*names: str) -> Callable[[T], T]:
+def skills[T](*names: str) -> Callable[[T], T]:
     """Offer these skills, or with no names all of them. On a method it overrides the class."""
     if not all(isinstance(name, str) for name in names):
         raise ConfigError("Write @skills() with its parentheses, and any names inside them.")
@@ -88,15 +87,15 @@ def skills(*names: str) -> Callable[[T], T]:
 
 
 @overload
-def service(cls: C, /) -> C: ...
+def service[C: type](cls: C, /) -> C: ...
 @overload
-def service(
+def service[C: type](
     *,
     model: str | Model | None = None,
     tools: Iterable[ToolLike] = (),
     library: Skills | None = None,
 ) -> Callable[[C], C]: ...
-def service(
+def service[C: type](
     cls: C | None = None,
     /,
     *,
@@ -172,7 +171,7 @@ def _agent(
     name = f"{cls.__name__}.{method.__name__}"
     summary, notes = read_docstring(method)
     inputs: dict[str, Parameter] = read_signature(MethodType(method, cls), notes, name)[0]
-    returned = evaluate(method.__annotations__.get("return", str), method.__globals__, name)
+    returned = return_type(method, name, str)
     return Agent(
         method.__name__,
         "\n\n".join(inspect.cleandoc(doc) for doc in (cls.__doc__, method.__doc__) if doc),
@@ -185,7 +184,7 @@ def _agent(
 
 
 def _model_call(method: Callable[..., Any], agent: Agent[Any]) -> Callable[..., Any]:
-    signature = inspect.signature(method)
+    signature = signature_of(method)
 
     async def call(self: object, *args: Any, **kwargs: Any) -> Any:
         _, *given = signature.bind(self, *args, **kwargs).arguments.items()

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -26,7 +26,7 @@ from retinue.permissions.policy import parse_rules
 from retinue.refusals import Refusals
 from retinue.result import Result, pending_of, result_of, result_while_queued
 from retinue.running import Runner
-from retinue.runtime.agent import Agent, Output, speak
+from retinue.runtime.agent import Agent, speak
 from retinue.runtime.answers import check_fit, open_request
 from retinue.runtime.calls import execute
 from retinue.runtime.driver import check_agent
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _DEFAULT_LIMITS = Limits()
 
 
-class Session(Generic[Output]):
+class Session[Output = str]:
     """One conversation with an agent, kept in a store. At rest it holds nothing to close.
 
     Args:
@@ -76,7 +76,7 @@ class Session(Generic[Output]):
         metadata: Json | None = None,
         limits: Limits = _DEFAULT_LIMITS,
         hooks: Sequence[Hook] = (),
-        cluster: "Cluster | None" = None,
+        cluster: Cluster | None = None,
         origin: Json | None = None,
     ) -> None:
         if not isinstance(agent, Agent):

@@ -31,7 +31,7 @@ class Node:
     background: bool = False
     speakers: list[str] = field(default_factory=list)
     """The agents to which the conversation was handed, in order."""
-    children: "list[Node]" = field(default_factory=list)
+    children: list[Node] = field(default_factory=list)
 
     @property
     def status(self) -> str:
@@ -39,7 +39,7 @@ class Node:
             return self.outcome.status
         return "waiting" if self.request else "running"
 
-    def walk(self, depth: int = 0) -> Iterator[tuple[int, "Node"]]:
+    def walk(self, depth: int = 0) -> Iterator[tuple[int, Node]]:
         yield depth, self
         for child in self.children:
             yield from child.walk(depth + 1)

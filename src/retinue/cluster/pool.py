@@ -24,7 +24,7 @@ log = logging.getLogger("retinue")
 PATIENCE = 5.0
 """Seconds that a call to Temporal may take."""
 
-_clients: "dict[Cluster, Client]" = {}
+_clients: dict[Cluster, Client] = {}
 
 
 class Cluster(Struct, frozen=True, omit_defaults=True):
@@ -37,7 +37,7 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
     namespace: str | None = None
     """The default is `$TEMPORAL_NAMESPACE`, else `default`."""
 
-    def journal(self, store: Store) -> "PostgresJournal":
+    def journal(self, store: Store) -> PostgresJournal:
         with needs("cluster"):
             import temporalio  # noqa: F401
 
@@ -49,7 +49,7 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
             )
         return store.journal
 
-    async def connect(self) -> "Client":
+    async def connect(self) -> Client:
         """Raises `ConnectionError`."""
         from temporalio.client import Client
         from temporalio.envconfig import ClientConfig

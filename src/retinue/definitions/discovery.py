@@ -60,7 +60,7 @@ def locate(source: str, base: str = "") -> str:
     package, _, inner = source.removeprefix("package:").partition("/")
     try:
         place = resources.files(package).joinpath(inner) if inner else resources.files(package)
-    except (ImportError, TypeError, ValueError):
+    except ImportError, TypeError, ValueError:
         raise ConfigError(f"{source}: no package {package!r} is installed. Install it.") from None
     if not place.is_dir():
         raise ConfigError(f"{source}: the package has no folder {inner!r}. Check the path.")
@@ -73,7 +73,7 @@ def locate(source: str, base: str = "") -> str:
     return folder
 
 
-def _unpack(place: "resources.abc.Traversable", folder: str) -> None:
+def _unpack(place: resources.abc.Traversable, folder: str) -> None:
     os.mkdir(folder)
     for entry in place.iterdir():
         if entry.is_dir():

@@ -3,23 +3,22 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from retinue.delegation.registry import Assignment
 from retinue.errors import CallFailed, ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import Json, as_text, json_object
-from retinue.runtime.agent import Agent, Output
+from retinue.runtime.agent import Agent
 from retinue.runtime.calls import enter, place_call
 from retinue.runtime.context import Context
-from retinue.runtime.functions import as_tool, evaluate, outcome_of, read_docstring, read_signature
+from retinue.runtime.functions import as_tool, outcome_of
 from retinue.runtime.settling import Diverged
+from retinue.runtime.signatures import read_docstring, read_signature, return_type
 from retinue.runtime.tool import Call, Tool
 
-T = TypeVar("T")
 
-
-class Flow(Agent[Output]):
+class Flow[Output = str](Agent[Output]):
     """On resume it runs again from the top, with finished calls served from the journal."""
 
     kind = "flow"
@@ -32,7 +31,7 @@ class Flow(Agent[Output]):
         self._parameters, context = read_signature(function, notes, f"The flow {name}")
         if context is None or not inspect.iscoroutinefunction(function):
             raise ConfigError(f"The flow {name} must be async, and take a `ctx: Context`.")
-        returned = evaluate(function.__annotations__.get("return"), function.__globals__, name)
+        returned = return_type(function, name, Any)
         options = {
             "description": summary,
             "output": None if returned in (type(None), Any) else returned,
@@ -78,9 +77,9 @@ class Flow(Agent[Output]):
 
 
 @overload
-def flow(function: Callable[..., Awaitable[T]], /) -> Flow[T]: ...
+def flow[T](function: Callable[..., Awaitable[T]], /) -> Flow[T]: ...
 @overload
-def flow(**options: Any) -> Callable[[Callable[..., Awaitable[T]]], Flow[T]]: ...
+def flow[T](**options: Any) -> Callable[[Callable[..., Awaitable[T]]], Flow[T]]: ...
 def flow(function: Any = None, /, **options: Any) -> Any:
     """Make an async function a flow. It takes `name`, `description`, `output_key` and `hooks`.
 

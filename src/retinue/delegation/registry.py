@@ -57,7 +57,7 @@ class Assignment(Delegating):
             self.kind = "agent" if getattr(assignee, "resumable", False) else "effect"
 
     @property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         return _shape()
 
     def delegate(self, arguments: Json) -> object:
@@ -74,5 +74,5 @@ class Assignment(Delegating):
 
 
 @cache
-def _shape() -> "Shape":
+def _shape() -> Shape:
     return shape_of({"prompt": str, "model": Parameter(str, "", "")}, "A task")

@@ -37,7 +37,7 @@ class Cast:
     _speakers: dict[str, Agent[Any]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, coordinator: Agent[Any]) -> "Cast":
+    def of(cls, coordinator: Agent[Any]) -> Cast:
         known: Cast | None = vars(coordinator).get("_cast")
         if known and known.agents[coordinator.name] is coordinator:
             return known
@@ -103,7 +103,7 @@ class _Transfer(Delegating):
             self.approval = lambda agent_name: targets[agent_name].approval
 
     @cached_property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         shape = shape_of({"agent_name": Literal[self._names]}, TOOL)
         shape.schema["properties"]["agent_name"] = {"type": "string", "enum": list(self._names)}
         return shape

@@ -7,12 +7,9 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from retinue.errors import StoreError
 from retinue.journal.base import refuse_newer
-
-T = TypeVar("T")
 
 MEMORY = ":memory:"
 FORMAT = 2
@@ -69,7 +66,7 @@ class _Connection:
         if hasattr(self, "db"):
             self.db.close()
 
-    def transact(self, work: Callable[[sqlite3.Connection], T], write: bool) -> T:
+    def transact[T](self, work: Callable[[sqlite3.Connection], T], write: bool) -> T:
         with self.lock:
             self.db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             try:
@@ -103,7 +100,7 @@ class Database:
         if self._locks is not None:
             os.close(self._locks)
 
-    async def run(
+    async def run[T](
         self, work: Callable[[sqlite3.Connection], T], *, write: bool = False, slow: bool = False
     ) -> T:
         """Run a transaction. A `slow` one runs in a thread, and its commit is synced to disk."""
@@ -161,7 +158,7 @@ class Database:
             return True
         try:
             self._lock(key, epoch, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError, PermissionError:
             return True
         self._lock(key, epoch, fcntl.LOCK_UN)
         return False

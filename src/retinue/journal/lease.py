@@ -11,12 +11,12 @@ from retinue.journal.codec import Cursor, round_trip
 TICK = 0.05
 """Seconds between looks at the inbox, and the longest that an append stays unwritten."""
 
-_writers: "dict[tuple[Journal, asyncio.AbstractEventLoop], _Writer]" = {}
+_writers: dict[tuple[Journal, asyncio.AbstractEventLoop], _Writer] = {}
 
 
 async def acquire(
     journal: Journal, session: str, profile: Profile, after: Cursor, post: Post | None
-) -> "tuple[Lease | None, list[Event]]":
+) -> tuple[Lease | None, list[Event]]:
     """The lease, or None with `post` left for its holder; and the events after a cursor."""
     grant, events, mail = await journal.acquire(session, profile, after, post)
     if grant is None:
@@ -31,7 +31,7 @@ async def acquire(
 class Lease:
     """The right to write one session."""
 
-    def __init__(self, writer: "_Writer", session: str, grant: Grant, length: int) -> None:
+    def __init__(self, writer: _Writer, session: str, grant: Grant, length: int) -> None:
         self._writer, self.session, self.grant = writer, session, grant
         self.length = self.committed = length
         self.held = True
@@ -111,7 +111,7 @@ class _Writer:
         self._timer = loop.call_later(TICK, self._tick)
         self._task = loop.create_task(self._serve())
 
-    def flush(self, sync: bool) -> "asyncio.Future[None]":
+    def flush(self, sync: bool) -> asyncio.Future[None]:
         """Done after the next commit, which follows any that is under way."""
         self._sync |= sync
         self._waiters.append(done := self._loop.create_future())
@@ -182,7 +182,7 @@ class _Writer:
             lease.on_change()
 
 
-def _settle(waiters: "list[asyncio.Future[None]]") -> None:
+def _settle(waiters: list[asyncio.Future[None]]) -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(None)

@@ -32,9 +32,9 @@ INFO = "SELECT key, epoch, status, id, title, created, updated, profile FROM ses
 
 # A process opens a file once, since closing any descriptor of it would drop all its locks.
 _opening = threading.Lock()
-_open: "WeakValueDictionary[tuple[int, ...], SqliteJournal]" = WeakValueDictionary()
-_recent: "deque[SqliteJournal]" = deque(maxlen=4)
-_in_memory: "list[SqliteJournal]" = []
+_open: WeakValueDictionary[tuple[int, ...], SqliteJournal] = WeakValueDictionary()
+_recent: deque[SqliteJournal] = deque(maxlen=4)
+_in_memory: list[SqliteJournal] = []
 
 
 def _identity(location: str) -> tuple[int, ...]:
@@ -53,7 +53,7 @@ class SqliteJournal(Journal):
         self._database = Database(path)
 
     @classmethod
-    def shared(cls, location: str) -> "SqliteJournal":
+    def shared(cls, location: str) -> SqliteJournal:
         """This process's journal on a file, which is created, private to its user, if missing."""
         with _opening:
             if location == MEMORY:

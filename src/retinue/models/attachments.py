@@ -31,7 +31,7 @@ def text_of(media: Media) -> str:
     encoding = declared[1] if declared else json.detect_encoding(media.data)
     try:
         text = media.data.decode(encoding, "replace")
-    except (LookupError, UnicodeError):
+    except LookupError, UnicodeError:
         text = media.data.decode(errors="replace")
     return wrapped("attachment", f'type="{_bare_type(media)}"', well_formed(text))
 

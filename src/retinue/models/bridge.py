@@ -21,7 +21,7 @@ class Bridge(Model):
 
     def __init__(
         self,
-        model: "str | models.Model",
+        model: str | models.Model,
         *,
         window: int | None = None,
         settings: Json | None = None,
@@ -106,7 +106,7 @@ class Bridge(Model):
             [*[messages.TextPart(message.text)] * bool(message.text), *calls]
         )
 
-    def _ours(self, response: "messages.ModelResponse") -> Reply:
+    def _ours(self, response: messages.ModelResponse) -> Reply:
         used = response.usage
         calls = tuple(
             ToolCall(c.tool_call_id, c.tool_name, "" if c.args is None else as_text(c.args))
@@ -132,7 +132,7 @@ class Bridge(Model):
         )
 
 
-def _finish_reason(response: "messages.ModelResponse") -> str | None:
+def _finish_reason(response: messages.ModelResponse) -> str | None:
     """pydantic-ai's word for it, or the server's own where pydantic-ai does not know that one."""
     reason, servers = response.finish_reason, (response.provider_details or {}).get("finish_reason")
     if response.state != "complete" and reason != "content_filter":

@@ -28,7 +28,7 @@ class Engine:
         self._name, self._arguments = name, [str(folder), quantization or ""]
         self._start()
 
-    def stream(self, prompt: Prompt, max_tokens: int) -> Generator[Json, None, None]:
+    def stream(self, prompt: Prompt, max_tokens: int) -> Generator[Json]:
         """Pieces with `text`, `cut` and, at the end, `usage`. Close it to stop the writing."""
         if self._blocks >= CACHED_BLOCKS or self._process.poll() is not None:
             with self._process:

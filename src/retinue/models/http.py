@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -21,8 +21,6 @@ from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.connections import client, proxy_for
 from retinue.models.failures import http_failure, with_status
 from retinue.models.sse import EventSplitter
-
-T = TypeVar("T")
 
 FIRST_DELAY, LONGEST_DELAY, LONGEST_RETRY_AFTER = 0.5, 8.0, 120.0
 RETRIES_UNREACHABLE = 2
@@ -161,7 +159,7 @@ class HttpModel(Model):
         pieces.append(b"]}")
         return b"".join(pieces)
 
-    def encoded(self, items: Iterable[T], to_wire: Callable[[T], list[Json]]) -> list[bytes]:
+    def encoded[T](self, items: Iterable[T], to_wire: Callable[[T], list[Json]]) -> list[bytes]:
         """Messages or tools as runs of JSON values. Each is encoded once, so it never changes."""
         name = self.name
         return [

@@ -47,5 +47,5 @@ def price_of(model: str, usage: Usage) -> float | None:
         return None
 
 
-def total(prices: "list[float | None]") -> float | None:
+def total(prices: list[float | None]) -> float | None:
     return None if None in prices else sum(price or 0 for price in prices)

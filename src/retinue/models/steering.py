@@ -173,6 +173,6 @@ def _written_arguments(written: str) -> Json | None:
     """None if it wrote no call, or did not finish it."""
     try:
         arguments: Json = json.loads(written.removeprefix(prompting.OPEN))[0]["arguments"]
-    except (ValueError, LookupError):
+    except ValueError, LookupError:
         return None
     return arguments

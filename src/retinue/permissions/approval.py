@@ -19,6 +19,7 @@ from retinue.runtime.calls import outcome_by_word
 from retinue.runtime.context import Context
 from retinue.runtime.edits import Edited, is_edit
 from retinue.runtime.hooks import Hook, NextCall, NextRequest
+from retinue.runtime.signatures import signature_of
 from retinue.runtime.tool import Call
 from retinue.runtime.twins import claim, unknown_twins
 
@@ -137,7 +138,7 @@ async def demands_approval(ctx: Context, call: Call) -> bool:
 
 def _apply(predicate: Callable[..., Any], values: dict[str, Any], ctx: Context) -> Any:
     """Give a predicate the arguments that it names; as `args` or `arguments`, all of them."""
-    wanted = inspect.signature(predicate).parameters
+    wanted = signature_of(predicate).parameters
     offered = {"ctx": ctx, "args": values, "arguments": values} | values
     named = {name: offered[name] for name in wanted if name in offered}
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):

@@ -75,7 +75,7 @@ class Policy:
     modes: Sequence[Mode]
 
     @classmethod
-    def at(cls, ctx: Context) -> "Policy":
+    def at(cls, ctx: Context) -> Policy:
         policy: Policy | None = ctx.hooks.memo.get(cls)
         if policy is None:
             layers = ctx.hooks.of(Permissions)

@@ -71,7 +71,7 @@ class Rule:
     """It leaves alone other tools of the same family, as Write is of Edit's."""
 
     @classmethod
-    def parse(cls, text: str, restricts: bool, source: str = "") -> "Rule":
+    def parse(cls, text: str, restricts: bool, source: str = "") -> Rule:
         match = _RULE.fullmatch(text.strip())
         if not match or (match[2] is not None and not match[2].strip()):
             raise ConfigError(f"{text!r} is not a rule. Write Tool or Tool(specifier).")
@@ -234,7 +234,7 @@ def _path_matcher(pattern: str, restricts: bool, source: str, root: str) -> Call
         try:
             places, compiled = {base, os.path.realpath(base)}, GitIgnoreSpec.from_lines(lines)
             readable = any(line.include for line in compiled.patterns)
-        except (ValueError, re.error):
+        except ValueError, re.error:
             readable = False
         if not readable:  # Such as `[z-a]` or `[a`. It leaves every match in doubt.
             return lambda _: restricts

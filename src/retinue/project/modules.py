@@ -96,7 +96,7 @@ def declared_names(path: str) -> set[str]:
     try:
         with open(path, "rb") as file:
             tree = ast.parse(file.read(2**22))
-    except (OSError, SyntaxError, ValueError, RecursionError):
+    except OSError, SyntaxError, ValueError, RecursionError:
         return set()
     names = set()
     for node in ast.walk(tree):

@@ -164,7 +164,7 @@ class RemoteAgent(Flow[str]):
                             await _relay(ctx, client, task)
                             last_heard = time.monotonic()
                         await asyncio.sleep(POLL / 10 if streams and not stands else POLL)
-            except (_Unreachable, A2AClientError, httpx.TransportError):
+            except _Unreachable, A2AClientError, httpx.TransportError:
                 if time.monotonic() - last_heard > PATIENCE:
                     raise
                 await asyncio.sleep(POLL * 4)
@@ -190,7 +190,7 @@ async def _relay(ctx: Context, client: Client, task: str) -> None:
     await asyncio.sleep(POLL)
 
 
-def _standing(task: "types.Task") -> Json | None:
+def _standing(task: types.Task) -> Json | None:
     status = task.status
     said = text_of(status.message.parts)
     if status.state == State.TASK_STATE_INPUT_REQUIRED:
@@ -210,7 +210,7 @@ def text_of(parts: Any) -> str:
     return "".join(map(_part_text, parts))
 
 
-def _part_text(part: "types.Part") -> str:
+def _part_text(part: types.Part) -> str:
     if part.HasField("data"):
         return as_text(MessageToDict(part.data))
     try:

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -32,8 +32,6 @@ with needs("mcp"):
     from mcp.client.sse import sse_client
     from mcp.client.stdio import stdio_client
     from mcp.client.streamable_http import streamable_http_client
-
-T = TypeVar("T")
 
 
 class Address(Struct):
@@ -56,17 +54,17 @@ class Question:
     """What an older server asked in the middle of a call, which stays open until it is answered."""
 
     params: Any
-    answer: "asyncio.Future[types.ElicitResult]"
+    answer: asyncio.Future[types.ElicitResult]
 
 
 @dataclass(eq=False)
 class _Call:
-    events: "asyncio.Queue[Any]" = field(default_factory=asyncio.Queue)
-    task: "asyncio.Task[Any] | None" = None
+    events: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
+    task: asyncio.Task[Any] | None = None
     question: Question | None = None
 
 
-_connections: "set[Connection]" = set()
+_connections: set[Connection] = set()
 
 
 @cache
@@ -77,7 +75,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+def submit[T](work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
@@ -139,7 +137,7 @@ class Connection:
         client = await self.client()
         return self._tools, bool(client.server_capabilities.resources)
 
-    async def use(self, work: Callable[[Client], Awaitable[T]], *, again: bool = True) -> T:
+    async def use[T](self, work: Callable[[Client], Awaitable[T]], *, again: bool = True) -> T:
         client = await self.client()
         try:
             return await work(client)
@@ -202,7 +200,7 @@ class Connection:
         call.events.put_nowait(question)
         return await question.answer
 
-    async def _hold(self, ready: "asyncio.Future[Client]", stop: asyncio.Event) -> None:
+    async def _hold(self, ready: asyncio.Future[Client], stop: asyncio.Event) -> None:
         """The SDK's client must be entered and left by one task."""
         try:
             async with (

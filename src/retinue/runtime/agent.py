@@ -4,10 +4,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from copy import copy
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 from zlib import crc32
-
-from typing_extensions import TypeVar
 
 from retinue.errors import ConfigError, StoreError, ToolError
 from retinue.events import MessageAdded, Outcome, PrefixSet
@@ -35,11 +33,10 @@ from retinue.runtime.tool import Tool, Toolbox, Toolset
 if TYPE_CHECKING:
     from retinue.runtime.schema import Shape
 
-Output = TypeVar("Output", default=str, covariant=True)
 Instructions = str | Callable[[Context], str | Awaitable[str]]
 
 
-class Agent(Tool, Generic[Output]):
+class Agent[Output = str](Tool):
     """A model with instructions and tools. Put it in another agent's `tools` to delegate to it.
 
     Args:
@@ -74,7 +71,7 @@ class Agent(Tool, Generic[Output]):
         inputs: Fields | None = None,
         output: type[Output] | Json | None = None,
         output_key: str | None = None,
-        transfers: "Sequence[Agent[Any]]" = (),
+        transfers: Sequence[Agent[Any]] = (),
         after_turn: Literal["return", "report", "stay"] = "return",
         transfer_back: bool = True,
         effort: str | None = None,
@@ -129,7 +126,7 @@ class Agent(Tool, Generic[Output]):
         return other
 
     @property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         return self._inputs or _context_shape()
 
     @property
@@ -226,7 +223,7 @@ async def speak(ctx: Context, prompt: str) -> Outcome:
 
 
 @cache
-def _context_shape() -> "Shape":
+def _context_shape() -> Shape:
     note = "The task, with every fact that it needs. It sees nothing else of this conversation."
     return shape_of({"context": {"description": note}}, "An agent")
 

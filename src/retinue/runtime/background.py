@@ -151,7 +151,7 @@ class TaskStop(Tool):
     description = "Stop a background task."
 
     @cached_property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         return shape_of({"task_id": str}, self.name)
 
     async def run(self, ctx: Context, values: Any) -> Outcome:

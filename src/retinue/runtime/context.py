@@ -3,11 +3,10 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
 from msgspec.structs import replace
-from typing_extensions import TypeVar
 
 from retinue.errors import ModelError, ToolError
 from retinue.events import Answer, Answered, Asked, Marked, Outcome, Request, RequestKind, Spent
@@ -23,11 +22,10 @@ if TYPE_CHECKING:
     from retinue.runtime.agent import Agent
     from retinue.runtime.functions import ToolLike
 
-Deps = TypeVar("Deps", default=Any)
 Stage = tuple[str, Author | None]
 
 
-class Context(Activity, Generic[Deps]):
+class Context[Deps = Any](Activity):
     """Annotate a tool's parameter with this to be given it. Hooks are always given it."""
 
     __slots__ = (
@@ -41,8 +39,8 @@ class Context(Activity, Generic[Deps]):
         run: Run,
         strand: Strand,
         record: CallRecord,
-        agent: "Agent[Any]",
-        above: "Context | None" = None,
+        agent: Agent[Any],
+        above: Context | None = None,
     ) -> None:
         self._parent = above if above and above.strand is strand else None
         Activity.__init__(self, strand, self._parent and self._parent._activity())
@@ -142,7 +140,7 @@ class Context(Activity, Generic[Deps]):
             self.run.record(Marked(key, value, path=self.path))
 
     def call(
-        self, tool: "ToolLike", prompt: str | None = None, /, **arguments: Any
+        self, tool: ToolLike, prompt: str | None = None, /, **arguments: Any
     ) -> Awaitable[Any]:
         """In a flow: the value of a tool or an agent. Raises `CallFailed` if it does not finish."""
         return self.run.setup.call(self, tool, prompt, arguments)
@@ -230,7 +228,7 @@ class Context(Activity, Generic[Deps]):
         if self.is_stopped:
             raise asyncio.CancelledError
 
-    def child(self, record: CallRecord) -> "Context":
+    def child(self, record: CallRecord) -> Context:
         """The context of a call that this one waits for. It must be closed."""
         self.refuse_if_stopped()
         return Context(self.run, self.strand, record, self.agent, self)

@@ -31,7 +31,7 @@ def parameters_of(fields: Mapping[str, Any], owner: str) -> dict[str, Parameter]
     return {name: _parameter(spec, f"{owner}: {name!r}") for name, spec in fields.items()}
 
 
-def shape_of(fields: Any, owner: str) -> "Shape":
+def shape_of(fields: Any, owner: str) -> Shape:
     from retinue.runtime.schema import Shape, Signature
 
     if isinstance(fields, Mapping):

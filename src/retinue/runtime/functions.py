@@ -8,16 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, partial, update_wrapper
-from types import SimpleNamespace
 from typing import (
     TYPE_CHECKING,
     Any,
-    Generic,
-    ParamSpec,
-    TypeVar,
-    get_args,
-    get_origin,
-    get_type_hints,
     overload,
 )
 
@@ -28,19 +21,17 @@ from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import Media, as_text, well_formed
 from retinue.runtime.context import Context
-from retinue.runtime.fields import Parameter
+from retinue.runtime.signatures import read_docstring, read_signature, return_type
 from retinue.runtime.state import with_pauses
 from retinue.runtime.tool import Tool, Toolset
 
 if TYPE_CHECKING:
     from retinue.runtime.schema import Shape
 
-P = ParamSpec("P")
-R = TypeVar("R")
 ToolLike = Tool | Toolset | Callable[..., Any]
 
 
-class FunctionTool(Tool, Generic[P, R]):
+class FunctionTool[**P, R](Tool):
     """A function as a tool. It can still be called as the function."""
 
     def __init__(
@@ -85,7 +76,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return bound
 
     @cached_property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         from retinue.runtime.schema import Signature
 
         owner = f"The tool {self.name}"
@@ -93,13 +84,13 @@ class FunctionTool(Tool, Generic[P, R]):
         return Signature(parameters, owner)
 
     @cached_property
-    def returns(self) -> "Shape | None":
+    def returns(self) -> Shape | None:
         """The type of its result, if that is annotated and JSON can hold it."""
         from retinue.runtime.schema import Shape
 
-        with suppress(ConfigError, KeyError, AttributeError):
-            annotation = self._source.__annotations__["return"]
-            return Shape(evaluate(annotation, self._source.__globals__, self.name), self.name)
+        with suppress(ConfigError):
+            if (annotation := return_type(self.function, self.name, Any)) is not Any:
+                return Shape(annotation, self.name)
         return None
 
     def read_result(self, text: str) -> Outcome:
@@ -138,9 +129,9 @@ class FunctionTool(Tool, Generic[P, R]):
 
 
 @overload
-def tool(function: Callable[P, R], /) -> FunctionTool[P, R]: ...
+def tool[**P, R](function: Callable[P, R], /) -> FunctionTool[P, R]: ...
 @overload
-def tool(
+def tool[**P, R](
     *,
     name: str | None = None,
     description: str | None = None,
@@ -196,7 +187,7 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def in_thread(work: Callable[[], R]) -> "asyncio.Future[R]":
+def in_thread[R](work: Callable[[], R]) -> asyncio.Future[R]:
     """A thread of its own, and a daemon: a hung tool holds up neither other calls nor the exit."""
     done: Future[R] = Future()
 
@@ -211,50 +202,3 @@ def in_thread(work: Callable[[], R]) -> "asyncio.Future[R]":
 
     threading.Thread(target=contextvars.copy_context().run, args=(target,), daemon=True).start()
     return asyncio.wrap_future(done)
-
-
-def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The description, and what is said of each parameter, in any of the usual styles."""
-    text = inspect.getdoc(function) or ""
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser
-
-    parsed = docstring_parser.parse(text)
-    notes = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
-    return (parsed.description or "").strip(), notes
-
-
-def read_signature(
-    function: Callable[..., Any], notes: dict[str, str], owner: str
-) -> tuple[dict[str, Parameter], str | None]:
-    """The parameters that a model supplies, and the name of the one that takes the context."""
-    fixed = function.keywords if isinstance(function, partial) else {}
-    source = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    scope = getattr(source if inspect.isroutine(source) else source.__call__, "__globals__", {})
-    parameters, context_name = {}, None
-    for name, declared in inspect.signature(function).parameters.items():
-        if name in fixed or declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
-            continue
-        if declared.kind is declared.POSITIONAL_ONLY:
-            raise ConfigError(f"{owner} takes {name!r} only by position. Remove the `/`.")
-        annotation = Any if declared.annotation is declared.empty else declared.annotation
-        annotation = evaluate(annotation, scope, owner)
-        if any((get_origin(a) or a) is Context for a in (annotation, *get_args(annotation))):
-            context_name = name
-        else:
-            default = ... if declared.default is declared.empty else declared.default
-            parameters[name] = Parameter(annotation, notes.get(name, ""), default)
-    return parameters, context_name
-
-
-def evaluate(annotation: Any, scope: dict[str, Any], owner: str) -> Any:
-    """Resolve one annotation alone, so that the others may name types that are not imported."""
-    holder = SimpleNamespace(__annotations__={"it": annotation})
-    try:
-        return get_type_hints(holder, {"Context": Context} | scope, include_extras=True)["it"]
-    except NameError as error:
-        raise ConfigError(
-            f"{owner} is annotated with {error.name!r}, which its module does not define. "
-            "Define or import it at the top level."
-        ) from None

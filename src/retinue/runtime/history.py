@@ -66,7 +66,7 @@ class History:
         for event in stored:
             try:
                 self.apply(event)
-            except (LookupError, AssertionError, ValueError):
+            except LookupError, AssertionError, ValueError:
                 raise damaged(
                     "This session", f"event {event.seq} does not fit the others"
                 ) from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,7 +16,6 @@ from retinue.runtime.tool import Call
 if TYPE_CHECKING:
     from retinue.runtime.context import Context
 
-H = TypeVar("H", bound="Hook")
 NextTurn = Callable[["Context", str], Awaitable[Outcome]]
 NextRequest = Callable[["Context", ModelRequest], Awaitable[Reply]]
 NextCall = Callable[["Context", Call], Awaitable[Outcome]]
@@ -35,13 +34,13 @@ class Hook:
     follows_thread: bool = False
     """It acts on what a conversation has gained, so it stays whoever is handed that."""
 
-    async def turn(self, ctx: "Context", prompt: str, proceed: NextTurn) -> Outcome:
+    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         return await proceed(ctx, prompt)
 
-    async def model(self, ctx: "Context", request: ModelRequest, proceed: NextRequest) -> Reply:
+    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         return await proceed(ctx, request)
 
-    async def tool(self, ctx: "Context", call: Call, proceed: NextCall) -> Outcome:
+    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
         return await proceed(ctx, call)
 
 
@@ -64,11 +63,11 @@ class Chain:
         self.model: NextRequest = _compose(layers, "model", ends[1])
         self.tool: NextCall = _compose(layers, "tool", ends[2])
 
-    def of(self, kind: type[H]) -> list[H]:
+    def of[H: Hook](self, kind: type[H]) -> list[H]:
         """The hooks of a class, outermost first."""
         return [hook for hook in self._hooks if isinstance(hook, kind)]
 
-    def plus(self, hooks: Sequence[Hook]) -> "Chain":
+    def plus(self, hooks: Sequence[Hook]) -> Chain:
         known = set(map(id, self._hooks))  # By identity: a dataclass may not hash, or be equal.
         added = list({id(hook): hook for hook in hooks if id(hook) not in known}.values())
         return Chain([*self._hooks, *added], self._guards, self._ends) if added else self
@@ -82,12 +81,12 @@ def _compose(hooks: Sequence[Hook], point: str, proceed: Any) -> Any:
     return proceed
 
 
-def _layer(wrapper: Callable[..., Any], proceed: Any, ctx: "Context", subject: Any) -> Any:
+def _layer(wrapper: Callable[..., Any], proceed: Any, ctx: Context, subject: Any) -> Any:
     return wrapper(ctx, subject, proceed)
 
 
 async def _turn_layer(
-    wrapper: Callable[..., Any], proceed: NextTurn, ctx: "Context", prompt: str
+    wrapper: Callable[..., Any], proceed: NextTurn, ctx: Context, prompt: str
 ) -> Any:
     """A hook that names the next speaker leaves the answer as it is.
 
@@ -95,7 +94,7 @@ async def _turn_layer(
     """
     inner: Outcome | None = None
 
-    async def watched(ctx: "Context", prompt: str) -> Outcome:
+    async def watched(ctx: Context, prompt: str) -> Outcome:
         nonlocal inner
         inner = await proceed(ctx, prompt)
         return inner

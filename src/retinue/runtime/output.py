@@ -18,7 +18,7 @@ _KEY = re.compile(r"""["'{] *([\w-]+)["']?\s*:""")
 _KINDS: dict[type, str] = {dict: "object", list: "array"}
 
 
-def instructions(shape: "Shape") -> str:
+def instructions(shape: Shape) -> str:
     return (
         "When you have finished, reply with only a JSON value that fits this schema, and no "
         f"other text:\n{as_text(shape.schema)}"
@@ -29,7 +29,7 @@ def correction(error: ToolError) -> str:
     return f"That answer does not fit the schema: {error}. Reply again with only the JSON value."
 
 
-def read(shape: "Shape", text: str) -> Any:
+def read(shape: Shape, text: str) -> Any:
     """The answer as JSON data. Models wrap it in a fence or a sentence, or drop a word's quotes."""
     text = text.strip()
     readings: list[str | bytes] = [*_FENCED.findall(text)[-1:], text]
@@ -47,6 +47,6 @@ def read(shape: "Shape", text: str) -> Any:
                 raise  # This is its answer. Neither its text nor a part of it may stand in.
             if not isinstance(reading, bytes):
                 errors.append(error)
-        except (DecodeError, RecursionError):
+        except DecodeError, RecursionError:
             continue
     raise errors[0] if errors else ToolError("it is not JSON")

@@ -37,7 +37,7 @@ class _ReadOutput(Tool):
     requires = frozenset([MARK])
 
     @cached_property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         return shape_of({"call": str, "offset": int}, self.name)
 
     async def run(self, ctx: Context, values: Any) -> Outcome:

@@ -27,11 +27,11 @@ class Thread:
     prefixes: dict[str, int] = field(default_factory=dict)
     marks: dict[str, str] = field(default_factory=dict)
     """Each with its value, which by default is the path of the call that made it."""
-    tasks: "dict[str, CallRecord]" = field(default_factory=dict)
+    tasks: dict[str, CallRecord] = field(default_factory=dict)
     """Those that were started from it, by id."""
     measured: int = 0
     """Replies before this place were made on a longer thread, so their usage tells nothing."""
-    writer: "CallRecord | None" = None
+    writer: CallRecord | None = None
     """The call that last added to it."""
 
 
@@ -39,7 +39,7 @@ class Thread:
 class Progress:
     """How far an agent has got with its task. Several turns can be open on one thread."""
 
-    steps: "list[list[CallRecord]]" = field(default_factory=list)
+    steps: list[list[CallRecord]] = field(default_factory=list)
     """The calls of each reply since the task or the last transfer."""
     forgotten_steps: int = 0
     """Those that compaction took out of `steps`."""
@@ -79,7 +79,7 @@ class Turn:
     """Of the first `priced` requests. Prices are looked up only under a limit."""
     claims: dict[str, str] = field(default_factory=dict)
     grants: tuple[str, ...] = ()
-    denied: "list[CallRecord]" = field(default_factory=list)
+    denied: list[CallRecord] = field(default_factory=list)
     declined: list[Request] = field(default_factory=list)
     """The questions that nobody could be asked."""
     has_asked: bool = False
@@ -89,7 +89,7 @@ class Turn:
 @dataclass(slots=True, eq=False)
 class CallRecord:
     path: str
-    parent: "CallRecord | None"
+    parent: CallRecord | None
     turn: Turn
     tool: str
     arguments: Json | None
@@ -110,9 +110,9 @@ class CallRecord:
     background: bool = False
     starter: str = ""
     """For a task, the agent that started it."""
-    owner: "CallRecord | None" = None
+    owner: CallRecord | None = None
     """For a task, the agent's call that waits for it."""
-    joined: "CallRecord | None" = None
+    joined: CallRecord | None = None
     """The identical call whose outcome it gets."""
     placeholder: str = ""
     """For a deferred call, what the model was told in place of its result."""
@@ -124,10 +124,10 @@ class CallRecord:
     instructions: dict[str, str] | None = None
     transfers: tuple[tuple[str, str], ...] = ()
     counts: dict[str, int] | None = None
-    open_calls: "dict[str, CallRecord] | None" = None
-    made: "dict[str, CallRecord] | None" = None
+    open_calls: dict[str, CallRecord] | None = None
+    made: dict[str, CallRecord] | None = None
     """The calls that its Python code made, by position."""
-    effects: "tuple[CallRecord, ...]" = ()
+    effects: tuple[CallRecord, ...] = ()
     """The latest effects that were started anywhere below it."""
 
     @property
@@ -146,7 +146,7 @@ class CallRecord:
         assert thread
         return thread
 
-    def nearest_agent(self) -> "CallRecord":
+    def nearest_agent(self) -> CallRecord:
         """Itself, or else the call above it that has a conversation."""
         record = self
         while record.thread is None and record.parent:
@@ -154,12 +154,12 @@ class CallRecord:
         return record
 
     @property
-    def root(self) -> "CallRecord":
+    def root(self) -> CallRecord:
         """The turn that waits for it."""
         above = self.owner or self.parent
         return above.root if above else self
 
-    def is_within(self, other: "CallRecord") -> bool:
+    def is_within(self, other: CallRecord) -> bool:
         """Whether it is that call, or one that the call waits for."""
         above = self.owner or self.parent
         return self is other or bool(above and above.is_within(other))

@@ -62,9 +62,9 @@ def end_leftovers(session: str, below: str = "") -> None:
 class Strand:
     """A tree of calls under one task: a turn, or a background call."""
 
-    task: "asyncio.Task[None]"
+    task: asyncio.Task[None]
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self.busy = 1
         """How many of its calls can go on."""
@@ -86,7 +86,7 @@ class Activity:
 
     __slots__ = ("_blockers", "_waiter", "strand")
 
-    def __init__(self, strand: Strand, waiter: "Activity | None" = None) -> None:
+    def __init__(self, strand: Strand, waiter: Activity | None = None) -> None:
         self.strand = strand
         self._waiter = waiter
         self._blockers = 0
@@ -247,7 +247,7 @@ class Run:
         for wake in self._sleepers.pop(key, ()):
             wake()
 
-    def changed(self) -> "asyncio.Future[None]":
+    def changed(self) -> asyncio.Future[None]:
         """For the driver: done when there may be something for it to do."""
         self._change = asyncio.get_running_loop().create_future()
         return self._change

@@ -105,7 +105,7 @@ class Shape:
 class Signature(Shape):
     """Named parameters. Fields get neutral names, since a model class reserves some."""
 
-    def __init__(self, parameters: Mapping[str, "Parameter"], owner: str) -> None:
+    def __init__(self, parameters: Mapping[str, Parameter], owner: str) -> None:
         self._names = list(parameters)
         fields: dict[str, Any] = {}
         for number, (name, parameter) in enumerate(parameters.items()):

@@ -10,7 +10,7 @@ import types
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from msgspec.json import decode, encode
 
@@ -20,8 +20,6 @@ from retinue.messages import Json, is_too_deep
 from retinue.runtime.history import History
 from retinue.runtime.merging import merged, put, shifted, value_of
 from retinue.runtime.records import CallRecord, Change
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
@@ -175,7 +173,7 @@ class State:
 
 
 @types.coroutine
-def with_pauses(work: Awaitable[T], on_pause: Callable[[], None]) -> Generator[Any, Any, T]:
+def with_pauses[T](work: Awaitable[T], on_pause: Callable[[], None]) -> Generator[Any, Any, T]:
     """Await some work, and call a function each time that it pauses, before any other task runs."""
     steps = work.__await__()
     advance: Callable[[Any], Any] = steps.send

@@ -39,14 +39,14 @@ class Tool(ABC):
     """It is a flow, and plan mode is to take it for an effect all the same."""
     relayed: bool = False
     """It carries out its caller's own call, which rules and hooks have already asked about."""
-    companion: "Toolset | None" = None
+    companion: Toolset | None = None
     """Whatever agent has the tool has this too."""
     requires: frozenset[str] = frozenset()
     """If set, it is offered only on a thread that has one of these marks."""
 
     @property
     @abstractmethod
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         """The type of its arguments."""
 
     @property
@@ -65,7 +65,7 @@ class Tool(ABC):
             raise ToolError(f"The arguments do not fit {self.name}: {error}.") from None
 
     @abstractmethod
-    async def run(self, ctx: "Context", values: Any) -> Outcome: ...
+    async def run(self, ctx: Context, values: Any) -> Outcome: ...
 
     def read_result(self, text: str) -> Outcome:
         """The outcome that an operator has typed in, for a caller that needs its value.
@@ -74,7 +74,7 @@ class Tool(ABC):
         """
         return Outcome(text)
 
-    def narrowed(self, specifiers: Sequence[str]) -> "Tool | None":
+    def narrowed(self, specifiers: Sequence[str]) -> Tool | None:
         """The tool as `Name(specifier)` in a file limits it; None if it has no such notion."""
         return None
 
@@ -94,14 +94,14 @@ class Toolset(ABC):
     def guidance(self) -> str:
         return ""
 
-    def hooks(self) -> "Sequence[Hook]":
+    def hooks(self) -> Sequence[Hook]:
         return ()
 
     def task_tool(self, name: str) -> Tool | None:
         """The tool of a background call that it made, with which to start that again."""
         return None
 
-    def narrowed(self, specifiers: Sequence[str]) -> "Toolset | None":
+    def narrowed(self, specifiers: Sequence[str]) -> Toolset | None:
         return None
 
 
@@ -114,13 +114,13 @@ class Unusable(Tool):
         self.name, self._reason = name, reason
 
     @property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         raise ToolError(self._reason)
 
     def validate(self, arguments: Json) -> Any:
         raise ToolError(self._reason)
 
-    async def run(self, ctx: "Context", values: Any) -> Outcome:
+    async def run(self, ctx: Context, values: Any) -> Outcome:
         raise ToolError(self._reason)
 
 
@@ -170,7 +170,7 @@ class Toolbox:
         self.stakes = {name: tool.stakes for name, tool in self._offered.items()}
         self.agents = frozenset(n for n, tool in self._offered.items() if tool.kind == "agent")
 
-    def given(self, marks: Collection[str]) -> "Toolbox":
+    def given(self, marks: Collection[str]) -> Toolbox:
         """With the tools that a thread's marks reveal."""
         if not (self._awaited and marks):
             return self

@@ -139,7 +139,7 @@ class _Handler(RequestHandler):
     def _open(self, session: str) -> Session[Any]:
         return self._site.new(session, OWNER)
 
-    async def _receive(self, message: Any) -> "tuple[str, asyncio.Future[Any] | None]":
+    async def _receive(self, message: Any) -> tuple[str, asyncio.Future[Any] | None]:
         """Start what the message asks, unless it came before, and return once that is stored."""
         if not (text := text_of(message.parts)).strip():
             raise errors.InvalidParamsError("The message has no text.")

@@ -176,4 +176,4 @@ async def _watched(
     return work.result()
 
 
-_cancelling: "set[asyncio.Task[Any]]" = set()
+_cancelling: set[asyncio.Task[Any]] = set()

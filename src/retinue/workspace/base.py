@@ -20,12 +20,12 @@ class WorkspaceTool(Governed):
     fields: ClassVar[dict[str, Any]]
     """Parameter names are Claude Code's, since people's hooks read them."""
 
-    def __init__(self, workspace: "Workspace") -> None:
+    def __init__(self, workspace: Workspace) -> None:
         self.name = type(self).__name__
         self.workspace, self.companion = workspace, workspace.companion
 
     @property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         return _shape(type(self))
 
     def validate(self, arguments: Json) -> Any:
@@ -36,5 +36,5 @@ class WorkspaceTool(Governed):
 
 
 @cache
-def _shape(tool: type[WorkspaceTool]) -> "Shape":
+def _shape(tool: type[WorkspaceTool]) -> Shape:
     return shape_of(tool.fields, tool.__name__)

@@ -18,7 +18,7 @@ HEAD, TAIL = 2**21, 2**16
 """Of what has not been taken, the first and the last bytes are kept."""
 WATCH = 0.2
 
-_running: "set[Process]" = set()
+_running: set[Process] = set()
 
 
 class Process:
@@ -41,7 +41,7 @@ class Process:
         self._head, self._tail, self._dropped = bytearray(), b"", 0
         self._lock = threading.Lock()
 
-        def start() -> "subprocess.Popen[bytes]":
+        def start() -> subprocess.Popen[bytes]:
             try:
                 with tempfile.TemporaryFile() as source:
                     source.write(given)
@@ -84,7 +84,7 @@ class Process:
         return data.decode(errors="replace")
 
     def _tend(
-        self, start: "Callable[[], subprocess.Popen[bytes]]", watch: Callable[[], None]
+        self, start: Callable[[], subprocess.Popen[bytes]], watch: Callable[[], None]
     ) -> None:
         try:
             with start() as child:
@@ -101,7 +101,7 @@ class Process:
         finally:
             _running.discard(self)
 
-    def _pump(self, child: "subprocess.Popen[bytes]", pipe: int, watch: Callable[[], None]) -> None:
+    def _pump(self, child: subprocess.Popen[bytes], pipe: int, watch: Callable[[], None]) -> None:
         """Until the shell has gone and the pipe is drained."""
         poller, is_open, gone, look = select.poll(), True, False, time.monotonic() + WATCH
         poller.register(pipe)

@@ -72,7 +72,7 @@ class Read(WorkspaceTool):
         return outcome
 
 
-def open_regular(path: str) -> "io.BufferedReader":
+def open_regular(path: str) -> io.BufferedReader:
     """Opening a pipe or a device could block, or never end."""
     try:
         mode = os.stat(path).st_mode
@@ -91,7 +91,7 @@ def open_regular(path: str) -> "io.BufferedReader":
     raise ToolError(f"{path} is {what}.")
 
 
-def version_of(file: "io.BufferedReader | io.BytesIO") -> str:
+def version_of(file: io.BufferedReader | io.BytesIO) -> str:
     return file_digest(file, "sha256").hexdigest()[:24]
 
 

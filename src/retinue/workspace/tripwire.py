@@ -9,7 +9,7 @@ from weakref import WeakSet
 from retinue.definitions.discovery import is_inside
 
 _lock = threading.Lock()
-_armed: "WeakSet[Tripwire]" = WeakSet()
+_armed: WeakSet[Tripwire] = WeakSet()
 
 
 def _link(path: str) -> str | None:

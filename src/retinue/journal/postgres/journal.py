@@ -73,8 +73,8 @@ RELEASE = """
     RETURNING s.key"""
 
 _opening = threading.Lock()
-_open: "WeakValueDictionary[tuple[int, str], PostgresJournal]" = WeakValueDictionary()
-_recent: "deque[PostgresJournal]" = deque(maxlen=4)
+_open: WeakValueDictionary[tuple[int, str], PostgresJournal] = WeakValueDictionary()
+_recent: deque[PostgresJournal] = deque(maxlen=4)
 
 
 class _Row(NamedTuple):
@@ -95,7 +95,7 @@ class PostgresJournal(Journal):
         finalize(self, _close, self._link, os.getpid())
 
     @classmethod
-    def shared(cls, url: str) -> "PostgresJournal":
+    def shared(cls, url: str) -> PostgresJournal:
         """This process's journal on a database, whose tables are created if they are missing."""
         with _opening:
             if (journal := _open.get((os.getpid(), url))) is None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -18,7 +18,6 @@ from retinue.journal.base import without_password
 from retinue.journal.postgres.notices import CHANNEL, Watchers
 from retinue.journal.postgres.schema import migrate
 
-T = TypeVar("T")
 Db = psycopg.Connection[Any]
 
 POOL = 8
@@ -77,7 +76,7 @@ class Link:
         self._threads.shutdown(wait=False)
         self._pool.close(timeout=1)
 
-    async def run(self, work: Callable[[Db], T]) -> T:
+    async def run[T](self, work: Callable[[Db], T]) -> T:
         """`work` must be safe to repeat, since a commit may succeed and its reply be lost."""
         loop, deadline = asyncio.get_running_loop(), 0.0
         while True:
@@ -98,7 +97,7 @@ class Link:
         with suppress(RuntimeError):  # The interpreter is stopping.
             self._threads.submit(self._run, work)
 
-    def _run(self, work: Callable[[Db], T]) -> T:
+    def _run[T](self, work: Callable[[Db], T]) -> T:
         with self._pool.connection() as db:
             return work(db)
 
