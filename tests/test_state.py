@@ -1,13 +1,25 @@
 """Each change to the state counts once, and a flow's values are its own."""
 
 import asyncio
+import copy
+import heapq
+import json
+import pickle
+import random
+import threading
 import time
+from dataclasses import asdict, make_dataclass
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
+import yaml
 from support.agents import Latch, echo, payer, scripted
 
 from retinue import Callbacks, Context, Hook, Session, flow, tool
+from retinue.callbacks import refuse
+from retinue.errors import InvalidAnswer
+from retinue.events import CallFinished
 from retinue.testing import call
 
 DAY = date(2020, 1, 2)
@@ -216,3 +228,241 @@ async def test_a_sibling_that_ends_in_the_next_instant_does_not_take_a_change_fo
     latch.opened.set()
     await session.resume()
     assert await session.state() == {"n": 2}
+
+
+def by_default(ctx):
+    return ctx.state.setdefault("pages", [])
+
+
+def by_assignment(ctx):
+    if "pages" not in ctx.state:
+        ctx.state["pages"] = []
+    return ctx.state["pages"]
+
+
+def nested(ctx):
+    return ctx.state.setdefault("crawl", {"sites": [{"pages": []}]})["sites"][0]["pages"]
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("reach", [by_default, by_assignment, nested])
+async def test_a_change_through_a_held_list_counts_once_after_a_resume(reach, in_thread):
+    """The slow call holds the list, adds to it while the quick one holds it too, and is cut off."""
+    reached, shared, added, ended, go_on = (threading.Event() for _ in range(5))
+
+    def steps(ctx, name):
+        if name == "quick":
+            yield reached
+        pages = reach(ctx)
+        (reached if name == "slow" else shared).set()
+        yield shared if name == "slow" else added
+        pages.append(name)
+        (added if name == "slow" else ended).set()
+        if name == "slow":
+            yield go_on
+
+    def crawl_in_thread(ctx: Context, name: str) -> None:
+        for event in steps(ctx, name):
+            event.wait(10)
+
+    async def crawl_in_task(ctx: Context, name: str) -> None:
+        for event in steps(ctx, name):
+            while not event.is_set():
+                await asyncio.sleep(0.001)
+
+    crawl = tool(name="crawl", idempotent=True)(crawl_in_thread if in_thread else crawl_in_task)
+    calls = [call("crawl", name="slow"), call("crawl", name="quick")]
+    session = Session(scripted("main", calls, "end", tools=[crawl]))
+    async for event in session.stream("go"):
+        if isinstance(event, CallFinished):
+            await session.suspend()
+    go_on.set()
+    assert (await session.resume()).status == "done"
+    assert sorted(reach(SimpleNamespace(state=await session.state()))) == ["quick", "slow"]
+
+
+@pytest.mark.parametrize(("pick", "end"), [(max, 400), (lambda old, new: old + new, 705)])
+async def test_a_number_that_a_sibling_has_built_on_is_right_after_a_resume(pick, end):
+    latch = Latch()
+
+    @tool(idempotent=True)
+    async def bid(ctx: Context, price: int) -> None:
+        ctx.state["top"] = pick(ctx.state["top"], price)
+        if price == 300:
+            await latch.tool()
+
+    def begin(ctx: Context) -> None:
+        ctx.state["top"] = 5
+
+    calls = [call("bid", price=300), call("bid", price=400)]
+    session = Session(scripted("main", call("begin"), calls, "end", tools=[begin, bid]))
+    async for event in session.stream("go"):
+        if isinstance(event, CallFinished) and event.tool == "bid":
+            await session.suspend()
+    latch.opened.set()
+    await session.resume()
+    assert (await session.state(), latch.runs) == ({"top": end}, 2)
+
+
+async def test_branches_see_each_others_changes_at_once_and_again_on_resume():
+    pay = payer(log := [], approval=False)
+
+    @flow
+    async def job(ctx: Context, task: str) -> None:
+        async def quote(price):
+            state, totals = ctx.state, ctx.state.setdefault("totals", {})
+            await asyncio.sleep(0.002 * (price if log else 10 - price))
+            state["best"] = max(state.get("best", 0), price)
+            totals["least"] = min(totals.get("least", 99), price)
+            totals["sum"] = totals.get("sum", 0) + price
+            await ctx.call(pay, price=totals["sum"])
+
+        await ctx.parallel(*map(quote, (1, 5, 9)))
+        await ctx.ask("Go on?")
+
+    await Session(job, id="s").send("go")
+    assert (await Session(job, id="s").answer(None, "yes")).status == "done"
+    assert await Session(job, id="s").state() == {"best": 9, "totals": {"least": 1, "sum": 15}}
+    assert log == [9, 14, 15]
+
+
+async def test_a_branchs_unfinished_change_counts_once_after_a_resume():
+    latch, other = Latch(), tool(name="other", read_only=True)(lambda: None)
+
+    @flow
+    async def job(ctx: Context, task: str) -> None:
+        async def count(step):
+            ctx.state["n"] = ctx.state.get("n", 0) + step
+            await (latch.tool() if step == 1 else ctx.call(other))
+
+        await ctx.parallel(count(1), count(10))
+
+    session = Session(job)
+    async for event in session.stream("go"):
+        if isinstance(event, CallFinished):
+            await session.suspend()
+    latch.opened.set()
+    await session.resume()
+    assert (await session.state(), latch.runs) == ({"n": 11}, 2)
+
+
+async def test_a_flow_that_changes_a_number_it_could_not_see_change_is_told():
+    @flow
+    async def job(ctx: Context, task: str) -> None:
+        async def count(delay):
+            if (totals := ctx.state.get("totals")) is None:
+                totals = ctx.state["totals"] = {"n": 0}
+            await asyncio.sleep(delay)
+            totals["n"] += 1
+
+        await ctx.parallel(count(0.02), count(0))
+
+    result = await Session(job).send("go")
+    assert result.status == "failed" and "ctx.state.setdefault" in result.error
+
+
+async def test_a_list_that_is_put_in_the_state_stays_the_same_list():
+    async def fill(ctx: Context) -> bool:
+        ctx.state["cart"] = cart = {"items": (items := [])}
+        ctx.state["cart"]["items"].append("lamp")
+        await asyncio.sleep(0)
+        items.append("mug")
+        heapq.heappush(ctx.state.setdefault("queue", []), 3)
+        return ctx.state["cart"] is cart and items == ["lamp", "mug"]
+
+    session = Session(scripted("main", call("fill"), echo, tools=[fill]))
+    assert (await session.send("go")).output == "true"
+    assert await session.state() == {"cart": {"items": ["lamp", "mug"]}, "queue": [3]}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        json.dumps,
+        yaml.safe_dump,
+        yaml.dump,
+        str,
+        lambda value: repr(pickle.loads(pickle.dumps(value))),
+        lambda value: type(copy.deepcopy(value)["cart"]["items"]).__name__,
+        lambda value: repr(asdict(make_dataclass("Holder", ["value"])(value))),
+    ],
+)
+async def test_the_state_is_written_out_as_plain_data_is(write):
+    def show(ctx: Context) -> str:
+        ctx.state.setdefault("cart", {}).setdefault("items", []).append("lamp")
+        return write(ctx.state)
+
+    result = await Session(scripted("main", call("show"), echo, tools=[show])).send("go")
+    assert result.output == write({"cart": {"items": ["lamp"]}})
+
+
+@pytest.mark.parametrize("edit", [None, 350])
+async def test_a_hooks_defaults_and_totals_survive_its_second_run(edit):
+    def cap(ctx, call):
+        totals = ctx.state.setdefault("totals", {"limit": 500, "EUR": 0, "NOK": 0})
+        totals[call.values["currency"]] += call.values["price"]
+        if totals["EUR"] + totals["NOK"] > totals["limit"]:
+            return refuse("over the limit")
+
+    calls = [call("pay", price=300), call("pay", price=100, currency="NOK")]
+    agent = scripted(
+        "main", calls, "end", tools=[payer(log := [])], hooks=[Callbacks(before_tool=cap)]
+    )
+    first, second = (await Session(agent, id="s").send("go")).pending
+    with pytest.raises(InvalidAnswer, match="over the limit"):
+        await Session(agent, id="s").approve(first.id, {"price": 450})
+    await Session(agent, id="s").approve(first.id, edit and {"price": edit})
+    await Session(agent, id="s").approve(second.id)
+    totals = {"limit": 500, "EUR": edit or 300, "NOK": 100}
+    assert (await Session(agent, id="s").state(), log) == ({"totals": totals}, [edit or 300, 100])
+
+
+def add_to_list(state, item):
+    state["items"] = [*state.get("items", []), item]
+
+
+def add_to_group(state, item):
+    if "groups" not in state:
+        state["groups"] = {"all": []}
+    state["groups"]["all"].append(item)
+
+
+def add_to_count(state, item):
+    state.setdefault("counts", {"kind": "calls", "n": 0})["n"] += 1
+
+
+def add_to_map(state, item):
+    state.setdefault("seen", {})[item] = True
+
+
+@pytest.mark.parametrize("seed", range(60))
+async def test_changes_count_once_wherever_calls_are_cut_off(seed):
+    chance, ways = random.Random(seed), [add_to_list, add_to_group, add_to_count, add_to_map]
+    plans = [chance.choices(ways, k=4) for _ in range(5)]
+
+    async def work(ctx: Context, number: int) -> None:
+        state = ctx.state
+        for step, way in enumerate(plans[number]):
+            way(state, f"{number}.{step}")
+            for _ in range(chance.randrange(8)):
+                await asyncio.sleep(0)
+
+    tools = [tool(name="leaf", idempotent=True)(work), flow(name="job")(work)]
+    calls = [call(chance.choice(tools).name, number=number) for number in range(5)]
+    session = Session(scripted("main", calls, "end", tools=tools))
+    action = "go"
+    for _ in range(6):
+        async for event in session.stream(action):
+            if isinstance(event, CallFinished):
+                await session.suspend()
+        action = session.resume()
+    assert (await action).status == "done"
+    expected = {}
+    for number, plan in enumerate(plans):
+        for step, way in enumerate(plan):
+            way(expected, f"{number}.{step}")
+    state = await session.state()
+    for values in (state, expected):
+        values.get("items", []).sort()
+        values.get("groups", {"all": []})["all"].sort()
+    assert state == expected

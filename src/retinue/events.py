@@ -272,6 +272,8 @@ class StateRead(Event):
     position: str
     values: Json = {}
     removed: tuple[str, ...] = ()
+    news: dict[str, Json] = {}
+    """What it saw change since its last read, by the count and the key of the use that saw it."""
 
 
 class StateChanged(Event):

@@ -53,14 +53,8 @@ class Flow[Output = str](Agent[Output]):
             raise ToolError(f"{self.name} takes a JSON object with {', '.join(self._parameters)}.")
         ctx.scope = {**ctx.scope, "flow": ctx.path}
         try:
-            result = await self.function(**self.validate(given), **{self._context_parameter: ctx})
-            ctx.save_state()
-        except Exception:
-            if ctx.branch.stalled and not ctx.is_stopped:  # Its notes are kept, and it can resume.
-                ctx.branch.store_changes(ctx.run)
-            elif ctx.branch.state is not None:
-                ctx.save_state()
-            raise
+            values = self.validate(given) | {self._context_parameter: ctx}
+            result = await ctx.run_branch(self.function(**values))
         finally:
             ctx.scope = {**ctx.scope, "flow": None}
         made = ctx.branch.counts.get("call", 0)

@@ -1,50 +1,18 @@
 """Python that makes calls runs again from the top on resume. A branch keeps its place."""
 
-import asyncio
-from contextlib import suppress
+from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.json import decode, encode
 
 from retinue.events import StateRead
 from retinue.messages import Json
-from retinue.runtime.merging import merged, overwritten, put, shifted, value_of
+from retinue.runtime.copies import Copier, Seen, take_in
+from retinue.runtime.folds import flow_stage
+from retinue.runtime.merging import encoded
 from retinue.runtime.records import CallRecord
 from retinue.runtime.run import Activity, Run
-from retinue.runtime.state import Author
-
-
-class _Copy(dict[str, Any]):
-    """A flow's copy of the state. It tells `+=` from `=`, for when others have changed that key."""
-
-    def __init__(self, *values: Any) -> None:
-        super().__init__(*values)
-        self.sums: set[str] = set()
-        """The keys that were set straight after being read as a number."""
-        self._last_read: str | None = None
-
-    def __getitem__(self, key: str) -> Any:
-        return self._noted(key, super().__getitem__(key))
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._noted(key, super().get(key, default))
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key == self._last_read:
-            self.sums.add(key)
-        else:
-            self.sums.discard(key)
-        self._last_read = None
-        super().__setitem__(key, value)
-
-    def _noted(self, key: str, value: Any) -> Any:
-        if type(value) in (int, float) and key != self._last_read:
-            self._last_read = key
-            with suppress(RuntimeError):  # It was taken to a thread.
-                asyncio.get_running_loop().call_soon(setattr, self, "_last_read", None)
-        return value
 
 
 @dataclass(slots=True, eq=False)
@@ -60,8 +28,7 @@ class Branch:
     """Its calls that have stalled. If it goes on without them, they have failed."""
     tentative: StateRead | None = None
     """A read made while one had stalled. It is stored only if the branch goes on."""
-    state: _Copy | None = None
-    seen: dict[str, bytes] = field(default_factory=dict)
+    state: FlowState | None = None
 
     def position(self, what: str) -> str:
         count = self.counts[what] = self.counts.get(what, 0) + 1
@@ -74,51 +41,84 @@ class Branch:
         while self.stalled:
             run.close(self.stalled.pop(), "its caller went on without it")
 
-    def exchange_state(self, run: Run) -> Json:
+
+class FlowState:
+    """A branch's copy of the state. What it reads is stored, so that a replay sees the same.
+
+    It is exchanged with the state at each call. In between, a key is refreshed when it is used.
+    """
+
+    def __init__(self, run: Run, branch: Branch) -> None:
+        from retinue.runtime.watched import Values
+
+        self._run, self._branch = run, branch
+        self.values = Values()
+        self.values.on_key = self._note_use
+        self._seen: Seen = {}
+        self._used: dict[str, None] = {}
+        self._is_closed = False
+        self._advance()
+        self.exchange()
+
+    def exchange(self) -> None:
         """Store this branch's changes and take in the others'; or replay having done so."""
-        history, path, position = run.history, self.record.path, self.position("state")
-        state = self.state = _Copy() if self.state is None else self.state
-        own = self._encoded()
-        read = history.reads.get((path, position))
+        run, branch, read = self._run, self._branch, self._replayed
         if read is None:
-            self.store_changes(run)
-            shared = history.state
+            self.store_changes()
+            own, shared = self._seen, run.history.state
             values = {key: decode(shared[key]) for key in shared if shared[key] != own.get(key)}
-            removed = tuple(key for key in own if key not in shared)
-            read = StateRead(position, values, removed, path=path)
-            if self.stalled:
-                self.tentative = read
+            removed = tuple(key for key in own if own[key] and key not in shared)
+            read = StateRead(self._position, values, removed, self._news, path=branch.record.path)
+            if branch.stalled:
+                branch.tentative = read
             else:
                 run.record(read)
-        for key in read.removed:
-            state.pop(key, None)
-            own.pop(key, None)
-        for key, value in read.values.items():
-            own[key] = encode(value)
-            put(state, key, decode(own[key]))
-        self.seen = own
-        state.sums.clear()
-        return state
+        else:
+            self._seen.update({key: encoded(self.values, key) for key in self._used})
+        for key in (*read.values, *read.removed):
+            self._take_in(key, read.values)
+        self._advance()
 
-    def store_changes(self, run: Run) -> None:
-        own = self._encoded()
-        changed = [key for key in self.seen | own if own.get(key) != self.seen.get(key)]
-        if self.state is None or not changed:
+    def store_changes(self) -> None:
+        author = self._begin()
+        author.keys.update(self._used)  # It may have kept a list from before this stretch.
+        author.save()
+
+    def close(self) -> None:
+        """The branch has ended, and any values that it gave away are now only data."""
+        self._is_closed = True
+
+    def _advance(self) -> None:
+        """Begin the stretch of code that leads to the next exchange."""
+        self._position = self._branch.position("state")
+        self._replayed = self._run.history.reads.get((self._branch.record.path, self._position))
+        self._author: Copier | None = None
+        self._uses: Counter[str] = Counter()
+        self._news: dict[str, Json] = {}
+
+    def _begin(self) -> Copier:
+        if self._author is None:
+            # What it notes about a stall is kept, though a resume may not meet that stall.
+            stage = "" if self._branch.stalled else flow_stage(self._position)
+            record = self._branch.record
+            self._author = Copier(self._run.state, record, stage, self.values, self._seen)
+        return self._author
+
+    def _note_use(self, key: str) -> None:
+        if self._is_closed:
             return
-        author = Author(self.record, "")
-        shared = run.state.use(author)
-        for key in changed:
-            value = value_of(own.get(key))
-            if key in shared and key in own:
-                clash = shifted if key in self.state.sums else overwritten
-                value = merged(value_of(self.seen.get(key)), value, shared[key], clash)
-            put(shared, key, value)
-        run.state.save(author)
+        self._used[key] = None
+        self._uses[key] += 1
+        use = f"{self._uses[key]} {key}"
+        if self._replayed:
+            if use in self._replayed.news:
+                self._take_in(key, self._replayed.news[use])
+        elif self._begin().refresh(key):
+            data = self._seen[key]
+            self._news[use] = {key: decode(data)} if data else {}
 
-    def _encoded(self) -> dict[str, bytes]:
-        from retinue.runtime.schema import to_json
-
-        return {key: encode(to_json(value)) for key, value in (self.state or {}).items()}
+    def _take_in(self, key: str, values: Json) -> None:
+        take_in(self.values, self._seen, key, encode(values[key]) if key in values else None)
 
 
 current_branch: ContextVar[Branch | None] = ContextVar("branch", default=None)

@@ -12,11 +12,12 @@ from retinue.errors import ModelError, ToolError
 from retinue.events import Answer, Answered, Asked, Marked, Outcome, Request, RequestKind, Spent
 from retinue.messages import Json, Reply, json_copy, well_formed
 from retinue.models import Model
-from retinue.runtime.branches import Branch, current_branch
+from retinue.runtime.branches import Branch, FlowState, current_branch
+from retinue.runtime.copies import author_for
 from retinue.runtime.hooks import Chain, Hook
 from retinue.runtime.records import CallRecord, Progress, Thread
 from retinue.runtime.run import Activity, Run, Stalled, Strand
-from retinue.runtime.state import Author
+from retinue.runtime.state import Author, current_author
 
 if TYPE_CHECKING:
     from retinue.runtime.agent import Agent
@@ -111,12 +112,14 @@ class Context[Deps = Any](Activity):
         """The session's state: JSON data, shared by the tree and stored when this call ends."""
         if self.scope.get("flow") == self.path:
             branch = self.branch
-            if branch.state is not None:
-                return branch.state
-            self.refuse_if_stopped()
-            return branch.exchange_state(self.run)
-        self._author = self._author or Author(self.record, self._stage)
-        return self.run.state.use(self._author)
+            if branch.state is None:
+                self.refuse_if_stopped()
+                branch.state = FlowState(self.run, branch)
+            return branch.state.values
+        if self._author is None:
+            state, is_repeat = self.run.state, self.edit is None
+            self._author = author_for(state, self.record, self._stage, is_repeat=is_repeat)
+        return self._author.values()
 
     @property
     def thread(self) -> Thread:
@@ -155,9 +158,7 @@ class Context[Deps = Any](Activity):
             branch = Branch(self.record, f"{label}-{number}-", activity)
             current_branch.set(branch)
             try:
-                result = await work
-                self.save_state()
-                return result
+                return await self.run_branch(work)
             finally:
                 trunk.stalled += branch.stalled
                 activity.close()
@@ -174,6 +175,23 @@ class Context[Deps = Any](Activity):
         self.save_state()
         return results
 
+    async def run_branch[T](self, work: Awaitable[T]) -> T:
+        """Await a flow's body or one of its branches, and keep its state however it ends."""
+        branch = self.branch
+        try:
+            result = await work
+            self.save_state()
+            return result
+        except Exception:
+            if branch.state and branch.stalled and not self.is_stopped:
+                branch.state.store_changes()  # Without giving up the call, so it can resume.
+            elif branch.state:
+                self.save_state()
+            raise
+        finally:
+            if branch.state:
+                branch.state.close()
+
     def save_state(self) -> None:
         """Store this code's changes to the state. In a flow, it also takes in the others'."""
         self.checkpoint(is_repeat=False)
@@ -184,33 +202,32 @@ class Context[Deps = Any](Activity):
             self.refuse_if_stopped()
             branch = self.branch
             branch.give_up_stalled(self.run)
-            if branch.state is not None:
-                branch.exchange_state(self.run)
+            if branch.state:
+                branch.state.exchange()
 
     def begin_stage(self, stage: str) -> Stage:
         """Name the code that runs next, if it runs again on resume. Returns the stage before."""
         earlier = self._stage, self._author
-        self._stage, self._author = stage, None
+        self.return_to((stage, None))
         return earlier
 
     def return_to(self, stage: Stage) -> None:
         self._stage, self._author = stage
-
-    def note_pause(self) -> None:
-        if self._author:
-            self.run.state.note_pause(self._author)
+        if current_author.get() is not self._author:
+            current_author.set(self._author)
 
     def take_back_state(self) -> None:
         """Undo this stage's changes so far: an earlier entry stored them, or they are void."""
         if self._author:
-            self.run.state.take_back(self._author)
+            self._author.take_back()
 
     def checkpoint(self, *, is_repeat: bool) -> None:
         """Mark a point at which something is stored, or at which an earlier entry stored it."""
         if self._author and not self.is_stopped:
             if is_repeat:
                 self.take_back_state()
-            self.run.state.save(self._author)
+            self._author.save()
+            current_author.set(self._author)  # A call that it has made may have replaced it.
 
     def store_usage(self) -> None:
         """Count the replies that hooks have been given, and that no event has counted yet."""

@@ -24,8 +24,14 @@ REQUEST_STAGE = "request"
 """The stage of model hooks, which run again only until their reply is stored."""
 
 
+def flow_stage(position: str) -> str:
+    """The stage of a flow's code that runs again until the read at this position is stored."""
+    return f"flow {position}"
+
+
 def _fold[E: Event](apply: Callable[[History, E], None]) -> None:
-    FOLDS[get_annotations(apply, format=Format.FORWARDREF)["event"]] = apply
+    kind: Any = get_annotations(apply, format=Format.FORWARDREF)["event"]
+    FOLDS[kind] = apply
 
 
 def _conversation(history: History, path: str) -> tuple[CallRecord, Thread, Progress]:
@@ -374,6 +380,8 @@ def _marked(history: History, event: events.Marked) -> None:
 @_fold
 def _state_read(history: History, event: events.StateRead) -> None:
     history.reads[event.path, event.position] = event
+    if changes := history.calls[event.path].changes:
+        changes.pop(flow_stage(event.position), None)
 
 
 @_fold

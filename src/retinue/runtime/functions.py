@@ -22,7 +22,6 @@ from retinue.events import Outcome
 from retinue.messages import Media, as_text, well_formed
 from retinue.runtime.context import Context
 from retinue.runtime.signatures import read_docstring, read_signature, return_type
-from retinue.runtime.state import with_pauses
 from retinue.runtime.tool import Tool, Toolset
 
 if TYPE_CHECKING:
@@ -124,7 +123,7 @@ class FunctionTool[**P, R](Tool):
             await in_thread(partial(function, **values)) if self._blocks else function(**values)
         )
         if inspect.isawaitable(result):
-            result = await (with_pauses(result, ctx.note_pause) if self._context_name else result)
+            result = await result
         return outcome_of(result, self.name)
 
 
