@@ -3,6 +3,9 @@
 import json
 import os
 import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.folders import PAYMENT, ROOT
@@ -181,3 +184,36 @@ def test_a_sub_agent_is_told_the_request_and_passes_its_result_on():
     brief = {"context": "Coat for Oslo?\nlookup found: 3 degrees"}
     assert converse("Coat for Oslo?", helper, earlier=earlier) == [("helper", brief)]
     assert converse("Oslo", NONE, "Cold.", earlier=earlier, delegated=True) == "3 degrees\nCold."
+
+
+def test_weights_are_asked_for_whatever_the_hubs_timeout(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            listing = [{"type": "file", "path": "a.json", "size": 2, "oid": "0" * 40}]
+            info = {"id": "o/m", "sha": "1" * 40, "siblings": [{"rfilename": "a.json"}]}
+            self.answer(json.dumps(listing if "/tree/" in self.path else info).encode())
+
+        def do_HEAD(self):
+            self.answer(b"")
+
+        def answer(self, body):
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", "0" * 40)
+            body = b"{}" if "/resolve/" in self.path else body
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {
+            "HF_ENDPOINT": f"http://localhost:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_ETAG_TIMEOUT": str(10**9),
+        }
+        code = "from retinue.models.hub import download; download('o/m', ['a.json'])"
+        subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
+        hub.shutdown()
+    assert [file.read_text() for file in tmp_path.rglob("a.json")] == ["{}"]

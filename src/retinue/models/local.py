@@ -18,6 +18,7 @@ from retinue.messages import Reply, Usage
 from retinue.models import prompting, steering
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.engine import Engine
+from retinue.models.hub import download
 
 log = logging.getLogger("retinue")
 
@@ -123,7 +124,7 @@ def _folder(source: str) -> Path:
     size = " (3.4 GB)" if source == DEFAULT else ""
     log.warning(f"Downloading {source}{size} from Hugging Face. This happens once.")
     try:
-        return Path(snapshot_download(source, allow_patterns=FILES))
+        return download(source, FILES)
     except Exception as error:
         raise ModelError(
             f"local:{source} is not a folder, and cannot be downloaded: {_first_line(error)}. "

@@ -13,6 +13,7 @@ import platformdirs
 
 from retinue.errors import ConfigError
 from retinue.extras import needs
+from retinue.models.hub import download
 
 with needs("semantic"):
     import numpy as np
@@ -30,7 +31,7 @@ def _download(file: str) -> str:
     with suppress(OSError):
         return hf_hub_download(MODEL, file, local_files_only=True)
     try:
-        return hf_hub_download(MODEL, file)
+        return str(download(MODEL, [file]) / file)
     except Exception as error:
         raise ConfigError(
             f"{MODEL} cannot be downloaded ({type(error).__name__}). Check the network, or turn "
