@@ -14,7 +14,7 @@ from typing import Any
 from retinue import Agent, Context, Limits, Permissions, Session, Tasks, Workspace, flow, tool
 from retinue.messages import Reply, ToolCall, Usage
 from retinue.models import Model, ModelRequest, Sink
-from retinue.models.choice import build
+from retinue.models.resolve import build
 from retinue.testing import ScriptedModel, call
 
 from run import markdown, number

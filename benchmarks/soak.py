@@ -15,7 +15,7 @@ from retinue import Agent, Session, Store, Tasks, TextDelta, Workspace, tool
 from retinue.host import Host
 from retinue.messages import Reply
 from retinue.models import ModelRequest, Sink
-from retinue.models.chat import ChatModel
+from retinue.models.openai_chat import ChatModel
 from retinue.protocols.mcp import Mcp
 from retinue.testing import ScriptedModel, call
 

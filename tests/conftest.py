@@ -8,7 +8,7 @@ import pytest
 import services
 from support.server import Server
 
-from retinue.models import choice
+from retinue.models import resolve
 
 HUB_CACHE = os.environ.get("HF_HOME") or str(Path.home() / ".cache/huggingface")
 PREFIXES = ("OPENAI_", "OPENROUTER_", "OLLAMA_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "XDG_")
@@ -27,7 +27,7 @@ def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    choice._said.clear()
+    resolve._said.clear()
     return home
 
 

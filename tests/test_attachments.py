@@ -9,7 +9,7 @@ from retinue import Agent, Media, Session, tool
 from retinue.messages import UserMessage
 from retinue.models import ModelRequest
 from retinue.models.base import tokens_in
-from retinue.models.steering import Steering
+from retinue.models.local.steering import Steering
 from retinue.runtime.tool import Toolbox
 from retinue.testing import call
 

@@ -13,9 +13,10 @@ from support.server import Raw
 from retinue import Agent, Session, TextDelta
 from retinue.errors import ConfigError
 from retinue.events import Retrying
-from retinue.models import choice, http
-from retinue.models.chat import ChatModel
-from retinue.models.sse import EventSplitter
+from retinue.models import resolve
+from retinue.models.http import model as http
+from retinue.models.http.sse import EventSplitter
+from retinue.models.openai_chat import ChatModel
 from retinue.testing import call
 
 
@@ -206,16 +207,16 @@ def test_events_survive_any_cut(payloads, end, seed):
 def test_presets(monkeypatch):
     for host, url in [("", "127.0.0.1:11434"), ("box", "box:11434"), ("http://box:1/", "box:1")]:
         monkeypatch.setenv("OLLAMA_HOST", host)
-        assert choice.build("ollama:x").base_url == f"http://{url}/v1"
-    assert choice.build("ollama:llama3:8b").name == "ollama:llama3:8b"
+        assert resolve.build("ollama:x").base_url == f"http://{url}/v1"
+    assert resolve.build("ollama:llama3:8b").name == "ollama:llama3:8b"
     with pytest.raises(ConfigError, match="OPENROUTER_API_KEY"):
-        choice.build("openrouter:x/y")
+        resolve.build("openrouter:x/y")
 
 
 def test_with_no_model_named_the_choice_is_printed_or_explained(monkeypatch, caplog):
-    assert choice.unconfigured_choice() == "local"
-    monkeypatch.setattr(choice, "find_spec", lambda _: None)
+    assert resolve.unconfigured_choice() == "local"
+    monkeypatch.setattr(resolve, "find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=r"OPENAI_API_KEY.*\.\[local\]"):
-        choice.unconfigured_choice()
+        resolve.unconfigured_choice()
     monkeypatch.setenv("OPENROUTER_API_KEY", "k")
-    assert f"using {choice.unconfigured_choice()}, since OPENROUTER_API_KEY" in caplog.text
+    assert f"using {resolve.unconfigured_choice()}, since OPENROUTER_API_KEY" in caplog.text

@@ -174,7 +174,7 @@ async def test_a_lost_workers_session_is_taken_over_and_it_does_nothing_more(poo
 
 
 async def test_a_waiting_sender_is_told_why_and_can_cancel(pool, caplog, monkeypatch):
-    monkeypatch.setattr("retinue.running.EXPLAIN", 0.1)
+    monkeypatch.setattr("retinue.session.runner.EXPLAIN", 0.1)
     session = pool.session("missing")
     running = asyncio.create_task(session.send("go"))
     await until(lambda: "No worker serves" in caplog.text)

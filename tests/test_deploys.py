@@ -20,7 +20,7 @@ from retinue.project import Project
 from retinue.server.api import api
 from retinue.server.mcp import McpService
 from retinue.server.site import Site
-from retinue.store import Store
+from retinue.session.store import Store
 from retinue.testing import call
 
 TOOLS = """

@@ -13,8 +13,8 @@ from support.folders import PAYMENT, ROOT
 from retinue import Agent
 from retinue.messages import Reply, ToolCall, ToolMessage, UserMessage
 from retinue.models import ModelRequest
-from retinue.models.prompting import opening
-from retinue.models.steering import Steering
+from retinue.models.local.prompting import opening
+from retinue.models.local.steering import Steering
 from retinue.runtime.functions import tool
 from retinue.runtime.tool import Toolbox
 

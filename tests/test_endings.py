@@ -9,7 +9,7 @@ from support.server import Raw
 
 from retinue import Agent, Session
 from retinue.messages import UserMessage
-from retinue.models import ModelRequest, choice
+from retinue.models import ModelRequest, resolve
 
 CHAT, ANTHROPIC, OPENAI, GEMINI = MODELS
 BRIDGE = "pydantic-ai:openai-chat:test"
@@ -22,7 +22,7 @@ def reply_to(server, monkeypatch):
 
     async def reply(model, pieces):
         server.queue = [Raw(pieces)]
-        return await choice.build(model).reply(ModelRequest("", (UserMessage("go"),)), Mock())
+        return await resolve.build(model).reply(ModelRequest("", (UserMessage("go"),)), Mock())
 
     return reply
 

@@ -57,7 +57,7 @@ def test_a_read_only_store_is_named_and_unharmed(shop):
 
 
 async def test_a_store_that_stays_locked_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("retinue.journal.database.BUSY_SECONDS", 1)
+    monkeypatch.setattr("retinue.journal.sqlite.connection.BUSY_SECONDS", 1)
     agent = scripted("main", call("pay", price=1), "end", tools=[payer(log := [])])
     await (session := Session(agent, store=tmp_path / "s")).send("go")
     with closing(sqlite3.connect(tmp_path / "s", isolation_level=None)) as db:

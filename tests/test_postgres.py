@@ -18,11 +18,11 @@ from support.folders import PURCHASE, cli, cli_json, example, ledger
 from test_stored_journals import JOURNALS, team
 
 from retinue import Session, Store, TextDelta
-from retinue.copying import copy_session
 from retinue.errors import AlreadyAnswered, LeaseLost, StoreError, UnknownSession
 from retinue.events import Cancel
 from retinue.journal import Cursor, Profile
 from retinue.journal.postgres import schema
+from retinue.session.copy import copy_session
 from retinue.testing import call
 
 pytestmark = pytest.mark.cluster
@@ -36,7 +36,7 @@ def sql(url, statement):
 
 def test_processes_that_start_at_once_create_the_tables_once(database):
     program = (
-        "import sys, retinue.store, retinue.journal.postgres; print(flush=True); "
+        "import sys, retinue.session.store, retinue.journal.postgres; print(flush=True); "
         "sys.stdin.read(); retinue.Store(sys.argv[1])"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

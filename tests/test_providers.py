@@ -18,10 +18,11 @@ from support.teams import CONTENT, REVIEW, transfer
 from retinue import Agent, Limits, Media, Permissions, Session, Workspace, tool
 from retinue.errors import ContextOverflow
 from retinue.messages import ToolMessage, UserMessage
-from retinue.models import ModelRequest, choice, http
+from retinue.models import ModelRequest, resolve
 from retinue.models.base import ToolSpec
-from retinue.models.bridge import Bridge
 from retinue.models.fallback import Fallback
+from retinue.models.http import model as http
+from retinue.models.pydantic_ai import Bridge
 from retinue.project import Project
 from retinue.testing import call
 
@@ -134,7 +135,7 @@ def body_at_vendor(monkeypatch, spec, **request):
     """It is built and never sent."""
     for variable in apis.environment(""):
         monkeypatch.delenv(variable, raising=False)
-    model = choice.build(spec, api_key="k")
+    model = resolve.build(spec, api_key="k")
     return json.loads(model.body(ModelRequest("Go.", (UserMessage("hi"),), **request)))
 
 
@@ -181,7 +182,7 @@ def test_openai_gets_the_system_prompt_where_it_is_cached(monkeypatch):
 async def test_groqs_words_for_a_full_window(server):
     server.queue = [failure(400, "Please reduce the length of the messages or completion.")]
     with pytest.raises(ContextOverflow):
-        await choice.build(CHAT).reply(ModelRequest("", (UserMessage("go"),)), Heard())
+        await resolve.build(CHAT).reply(ModelRequest("", (UserMessage("go"),)), Heard())
 
 
 @pytest.mark.parametrize(
@@ -327,7 +328,7 @@ async def test_200_runs_finish_right_though_a_third_of_requests_fail(server):
         lambda s: f"I have {s.results[0]} now.",
     ]
     agent = Agent("main", tools=[payer(log, approval=False)])
-    models = [choice.build(spec, timeout=1, retries=14) for spec in MODELS]
+    models = [resolve.build(spec, timeout=1, retries=14) for spec in MODELS]
     slots = asyncio.Semaphore(20)
 
     async def run(number):
@@ -363,12 +364,12 @@ async def ask(model):
 )
 async def test_a_429_holds_only_those_with_the_same_credentials(server, other, waits):
     server.queue, server.scripts[""] = [failure(429, **{"Retry-After": "60"})], ["ok"]
-    first, sink = choice.build(CHAT, api_key="secret-a", headers={"X-Tenant": "a"}), Heard()
+    first, sink = resolve.build(CHAT, api_key="secret-a", headers={"X-Tenant": "a"}), Heard()
     held = asyncio.Event()
     sink.retrying = lambda *_: held.set()
     limited = asyncio.create_task(first.reply(ModelRequest("", (UserMessage("go"),)), sink))
     await held.wait()
-    second = asyncio.create_task(ask(choice.build(CHAT, **other)))
+    second = asyncio.create_task(ask(resolve.build(CHAT, **other)))
     done, _ = await asyncio.wait([second], timeout=0.5 if waits else 10)
     limited.cancel(), second.cancel()
     assert bool(done) != waits and "secret" not in repr(http._held_until)
@@ -378,7 +379,7 @@ async def test_holds_that_have_ended_are_forgotten(server):
     server.scripts[""] = ["ok"]
     for number in range(5):
         server.queue = [failure(429)]
-        await ask(choice.build(CHAT, api_key=f"key-{number}"))
+        await ask(resolve.build(CHAT, api_key=f"key-{number}"))
     assert len(http._held_until) == 1
 
 
@@ -399,9 +400,9 @@ async def test_a_failure_keeps_its_status(server, monkeypatch, model, failures, 
     monkeypatch.setenv("OPENAI_API_KEY", "k")
     server.queue = list(failures)
     if isinstance(model, list):
-        built = Fallback(*(choice.build(spec, retries=0) for spec in model))
+        built = Fallback(*(resolve.build(spec, retries=0) for spec in model))
     else:
-        built = choice.build(model, **({"retries": 0} if model in MODELS else {}))
+        built = resolve.build(model, **({"retries": 0} if model in MODELS else {}))
     with pytest.raises(http.ModelError) as raised:
         await ask(built)
     assert (raised.value.status, raised.value.retryable) == (status, retryable)
@@ -536,7 +537,7 @@ async def test_every_recording_replays_and_the_follow_up_echoes_what_it_must(sha
     assert len(files) >= 30
     for file in files:
         api, exchanges = file.name.partition("__")[0], json.loads(file.read_text())["exchanges"]
-        model, messages = choice.build(specs[api], retries=0), [UserMessage("go")]
+        model, messages = resolve.build(specs[api], retries=0), [UserMessage("go")]
         for number, exchange in enumerate(exchanges):
             response = exchange["response"]
             data = (response.get("text") or json.dumps(response["json"])).encode()

@@ -10,7 +10,7 @@ from support.folders import cli_json
 
 from retinue.definitions import read_body, read_definition
 from retinue.definitions.strict import departures
-from retinue.lists import as_list
+from retinue.definitions.tool_lists import as_list
 
 QUIRKS = Path(__file__).with_name("quirks")
 EXPECTED = json.loads((QUIRKS / "expected.json").read_text())

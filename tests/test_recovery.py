@@ -14,7 +14,7 @@ from support.crashing import ran, replies, run_to_end
 from retinue import Hook, Session, tool
 from retinue.errors import InvalidAnswer, StoreError
 from retinue.journal import Lease
-from retinue.journal.sqlite import SqliteJournal
+from retinue.journal.sqlite.journal import SqliteJournal
 from retinue.testing import call
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from retinue import Agent, Session, Store, Tasks, tool
-from retinue.journal.database import FORMAT
+from retinue.journal.sqlite.connection import FORMAT
 from retinue.testing import ScriptedModel, call
 
 JOURNALS = Path(__file__).parent / "journals"

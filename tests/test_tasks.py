@@ -11,7 +11,7 @@ from support.teams import REVIEW
 from support.workspaces import git, needs_sandbox, repository, running
 
 from retinue import Agent, Session, Tasks, Workspace
-from retinue.models import choice
+from retinue.models import resolve
 from retinue.project import load_tasks
 from retinue.testing import ScriptedModel, call
 
@@ -339,5 +339,5 @@ async def test_an_alias_does_not_open_the_rest_of_its_provider(server):
 def test_the_notice_names_the_gemini_key_that_is_sent(monkeypatch, caplog):
     monkeypatch.setenv("GEMINI_API_KEY", "one")
     monkeypatch.setenv("GOOGLE_API_KEY", "other")
-    choice.unconfigured_choice()
+    resolve.unconfigured_choice()
     assert "GOOGLE_API_KEY is set" in caplog.text

@@ -15,9 +15,10 @@ from support.workspaces import git, needs_sandbox, repository, running, use
 from retinue import Agent, Session, Workspace, tool
 from retinue.messages import Reply
 from retinue.testing import ScriptedModel, call
-from retinue.workspace import Sandbox, searching
-from retinue.workspace import web as web_tools
-from retinue.workspace.web import is_public
+from retinue.workspace import Sandbox
+from retinue.workspace.tools import searching
+from retinue.workspace.tools import web as web_tools
+from retinue.workspace.tools.web import is_public
 
 
 def read(path, **more):
@@ -233,7 +234,7 @@ def test_background_shells_end_with_the_process(tmp_path, server):
 
 
 async def test_the_oldest_shells_that_ended_unread_are_let_go(tmp_path, monkeypatch):
-    monkeypatch.setattr("retinue.workspace.commands.KEPT_SHELLS", 1)
+    monkeypatch.setattr("retinue.workspace.tools.commands.KEPT_SHELLS", 1)
     steps = [
         step
         for n in "123"

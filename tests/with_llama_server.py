@@ -10,7 +10,7 @@ import sys
 
 from retinue import Agent, Session, TextDelta
 from retinue.models.anthropic import AnthropicModel
-from retinue.models.chat import ChatModel
+from retinue.models.openai_chat import ChatModel
 
 
 def weather(city: str) -> str:

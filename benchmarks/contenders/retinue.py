@@ -5,7 +5,7 @@
 from collections.abc import AsyncIterator
 
 from retinue import Agent, Session, TextDelta, tool
-from retinue.models.chat import ChatModel
+from retinue.models.openai_chat import ChatModel
 
 from spec import API_KEY, INSTRUCTIONS, MODEL, TOOLS, WORKER_DESCRIPTION, Contender, Job
 

@@ -5,7 +5,7 @@ import os
 import retinue
 from retinue.messages import Reply
 from retinue.models import ModelRequest, Sink
-from retinue.models.chat import ChatModel
+from retinue.models.openai_chat import ChatModel
 from retinue.testing import ScriptedModel, call
 
 import spec

@@ -13,9 +13,10 @@ from retinue.errors import LimitReached
 from retinue.evals import Case, Trial, read_cases, run_cases
 from retinue.evals.judging import Conduct
 from retinue.messages import Reply, ToolCall
-from retinue.models import ModelRequest, prompting, steering
+from retinue.models import ModelRequest
 from retinue.models.base import new_call_id
-from retinue.models.local import LocalModel
+from retinue.models.local import prompting, steering
+from retinue.models.local.model import LocalModel
 from retinue.project import Project
 from retinue.runtime.hooks import NextCall, NextRequest
 from retinue.runtime.tool import Call

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from retinue.blocking import run as run
     from retinue.callbacks import Callbacks as Callbacks
     from retinue.cluster import Cluster as Cluster
     from retinue.delegation.flows import flow as flow
@@ -22,22 +21,23 @@ if TYPE_CHECKING:
     from retinue.events import TextDelta as TextDelta
     from retinue.messages import Media as Media
     from retinue.permissions import Permissions as Permissions
-    from retinue.result import Result as Result
     from retinue.runtime.agent import Agent as Agent
     from retinue.runtime.context import Context as Context
     from retinue.runtime.functions import tool as tool
     from retinue.runtime.hooks import Hook as Hook
     from retinue.runtime.limits import Limits as Limits
     from retinue.runtime.tool import Call as Call
-    from retinue.session import Session as Session
+    from retinue.session.result import Result as Result
+    from retinue.session.session import Session as Session
+    from retinue.session.store import Store as Store
+    from retinue.session.sync import run as run
     from retinue.skills import Skill as Skill
     from retinue.skills import Skills as Skills
-    from retinue.store import Store as Store
     from retinue.workspace import Workspace as Workspace
 else:
     # Each name is imported on first use, so that a program pays only for what it uses.
     _MODULES = {
-        "blocking": "run",
+        "session.sync": "run",
         "callbacks": "Callbacks",
         "cluster": "Cluster",
         "delegation.flows": "flow",
@@ -47,16 +47,16 @@ else:
         "events": "Event Outcome Request TextDelta",
         "messages": "Media",
         "permissions": "Permissions",
-        "result": "Result",
+        "session.result": "Result",
         "runtime.agent": "Agent",
         "runtime.context": "Context",
         "runtime.functions": "tool",
         "runtime.hooks": "Hook",
         "runtime.limits": "Limits",
         "runtime.tool": "Call",
-        "session": "Session",
+        "session.session": "Session",
         "skills": "Skill Skills",
-        "store": "Store",
+        "session.store": "Store",
         "workspace": "Workspace",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

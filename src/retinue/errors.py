@@ -15,6 +15,9 @@ RetinueError
     CallFailed
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RetinueError(Exception):
     """The base of retinue's errors. The message names the cause and the mend."""
@@ -95,3 +98,19 @@ class CallFailed(ToolError):
     def __init__(self, message: str, status: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def install_hint(extra: str) -> str:
+    return f'run `pip install ".[{extra}]"` in a checkout of retinue'
+
+
+@contextmanager
+def needs(extra: str) -> Iterator[None]:
+    """Turn a failed import into an error that names the command that mends it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"This needs retinue's `{extra}` extra ({error.name} is missing): "
+            f"{install_hint(extra)}."
+        ) from error

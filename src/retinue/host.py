@@ -18,12 +18,12 @@ from retinue.events import (
     Submitted,
     TextDelta,
 )
-from retinue.following import Follower
 from retinue.journal import UNFINISHED, SessionInfo, StoredStatus
-from retinue.masking import log_failure
-from retinue.result import Result
-from retinue.session import Session
-from retinue.store import Label, Location, Store
+from retinue.runtime.masking import log_failure
+from retinue.session.follow import Follower
+from retinue.session.result import Result
+from retinue.session.session import Session
+from retinue.session.store import Label, Location, Store
 
 POLL = 0.25
 """Seconds between a reader's looks for what other processes have stored."""

@@ -9,18 +9,18 @@ from functools import wraps
 from types import MethodType
 from typing import Any, overload
 
-from retinue.blocking import wait_for
 from retinue.definitions.discovery import PROJECT_FOLDERS
 from retinue.errors import ConfigError, RetinueError, ToolError
 from retinue.messages import Json
 from retinue.models import Model
-from retinue.result import Result
 from retinue.runtime.agent import Agent
 from retinue.runtime.fields import Parameter
 from retinue.runtime.functions import ToolLike
 from retinue.runtime.schema import to_json
 from retinue.runtime.signatures import read_docstring, read_signature, return_type, signature_of
-from retinue.session import Session
+from retinue.session.result import Result
+from retinue.session.session import Session
+from retinue.session.sync import wait_for
 from retinue.skills import Skills
 
 __all__ = ["Paused", "Service", "Unfinished", "agent_of", "service", "skills"]

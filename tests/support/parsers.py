@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from retinue.definitions.dialects import our_names, split_rule
 from retinue.definitions.reader import read_definition
+from retinue.definitions.tool_lists import as_list
 from retinue.errors import ConfigError
 from retinue.evals import read_cases
-from retinue.lists import as_list
-from retinue.models.sse import EventSplitter
+from retinue.models.http.sse import EventSplitter
 from retinue.permissions import shell
 from retinue.permissions.rules import Access, Rule
 from retinue.runtime.tool import Call, Unusable

@@ -7,8 +7,8 @@ from typing import Any
 from retinue.cli.terminal import complain
 from retinue.events import Request
 from retinue.messages import Json, json_object
-from retinue.result import Result
-from retinue.session import Session
+from retinue.session.result import Result
+from retinue.session.session import Session
 
 Action = Callable[[Session[Any]], Awaitable[Result[Any]]]
 

@@ -17,7 +17,7 @@ from retinue.evals import Case, Trial, find_cases, reports, run_cases
 from retinue.evals.recording import as_yaml, case_from
 from retinue.evals.trials import REPLAY
 from retinue.project import Launch, Project
-from retinue.store import Store
+from retinue.session.store import Store
 
 
 def evaluate(options: Namespace) -> int:

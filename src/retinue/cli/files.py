@@ -11,7 +11,7 @@ from retinue.definitions import Definition, Problem
 from retinue.definitions.discovery import Finder, locate
 from retinue.definitions.strict import departures
 from retinue.errors import ConfigError
-from retinue.models.choice import is_known_model
+from retinue.models.resolve import is_known_model
 from retinue.project import Project
 from retinue.project.check import cross_check, row_of
 from retinue.project.settings import read_settings

@@ -20,8 +20,8 @@ from retinue.project.trust import remember_trust
 from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
 from retinue.runtime.names import choices
-from retinue.session import Session
-from retinue.store import Store
+from retinue.session.session import Session
+from retinue.session.store import Store
 
 
 def launch_from_flags(options: Namespace, store: Store) -> Launch:

@@ -4,11 +4,11 @@ import asyncio
 import os
 from argparse import Namespace
 
+from retinue.cli.listener import bind
 from retinue.cli.opening import launch_from_flags
 from retinue.cli.terminal import output_reserved
 from retinue.project import Launch, Project
-from retinue.sockets import bind
-from retinue.store import Store
+from retinue.session.store import Store
 
 
 def mcp(options: Namespace) -> int:

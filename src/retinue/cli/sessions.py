@@ -11,9 +11,9 @@ import msgspec
 from retinue.cli.drawing import commands_for, describe, dollars, plain_line, tokens, tree_lines
 from retinue.cli.terminal import complain, output_reserved, print_json, print_table, say
 from retinue.errors import ConfigError, StoreError, UnknownSession
-from retinue.result import result_of
 from retinue.runtime.history import History
-from retinue.store import Store
+from retinue.session.result import result_of
+from retinue.session.store import Store
 from retinue.tree import CallTree
 
 
@@ -83,7 +83,7 @@ def manage(options: Namespace) -> int:
 
 
 async def _copy(source: Store, target: Store, options: Namespace) -> int:
-    from retinue.copying import copy_session
+    from retinue.session.copy import copy_session
 
     if source.journal is target.journal:
         raise ConfigError("--to names the store that is being read. Give another.")

@@ -21,9 +21,9 @@ from retinue.errors import ConfigError, RequestError, UnknownSession
 from retinue.events import Request
 from retinue.messages import Json, as_text, json_object
 from retinue.project import Launch
-from retinue.result import Result
-from retinue.session import Session
-from retinue.store import Store
+from retinue.session.result import Result
+from retinue.session.session import Session
+from retinue.session.store import Store
 
 EXIT = {"done": 0, "failed": 1, "cancelled": 1, "paused": 3, "limited": 4}
 

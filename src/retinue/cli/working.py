@@ -9,13 +9,13 @@ from contextlib import AsyncExitStack
 
 from aiohttp import web
 
+from retinue.cli.listener import bind
 from retinue.cli.opening import cluster_flags
 from retinue.cli.terminal import complain
 from retinue.cluster.worker import Worker
 from retinue.errors import ConfigError
 from retinue.project import Project
-from retinue.sockets import bind
-from retinue.store import Store
+from retinue.session.store import Store
 
 
 def worker(options: Namespace) -> int:

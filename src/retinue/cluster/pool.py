@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
 
-from retinue.errors import ConfigError
+from retinue.errors import ConfigError, needs
 from retinue.events import Post
-from retinue.extras import needs
 from retinue.journal import Cursor, Profile
-from retinue.store import Store
+from retinue.session.store import Store
 
 if TYPE_CHECKING:
     from temporalio.client import Client

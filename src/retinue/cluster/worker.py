@@ -8,13 +8,12 @@ from datetime import timedelta
 from typing import Any
 
 from retinue.cluster.pool import Cluster
-from retinue.errors import ConfigError, LeaseLost, RetinueError, StoreError, UnknownSession
-from retinue.extras import needs
+from retinue.errors import ConfigError, LeaseLost, RetinueError, StoreError, UnknownSession, needs
 from retinue.journal import UNFINISHED, SessionInfo
-from retinue.masking import log_failure
 from retinue.messages import Json
-from retinue.session import Session
-from retinue.store import Location, Store
+from retinue.runtime.masking import log_failure
+from retinue.session.session import Session
+from retinue.session.store import Location, Store
 
 with needs("cluster"):
     from temporalio import activity, worker

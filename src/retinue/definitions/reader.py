@@ -9,8 +9,8 @@ from retinue.definitions.framing import Unreadable, frame, read_text
 from retinue.definitions.header import Header, parse_header
 from retinue.definitions.keys import FLAGS, NAME_LISTS, TOOL_LISTS, misspelt_restriction
 from retinue.definitions.record import Definition, Kind
+from retinue.definitions.tool_lists import as_list
 from retinue.errors import ConfigError
-from retinue.lists import as_list
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False

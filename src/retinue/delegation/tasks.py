@@ -17,12 +17,12 @@ from retinue.runtime.background import TASK_STOP, find_task, give_result
 from retinue.runtime.calls import enter, place_call, spawn
 from retinue.runtime.context import Context
 from retinue.runtime.functions import FunctionTool
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.names import choices
-from retinue.runtime.records import CallRecord
 from retinue.runtime.speaking import what_it_needs
 from retinue.runtime.tool import Call, Tool, Toolset
-from retinue.skills.listing import Listing, listing_of
-from retinue.skills.search import Document, Index
+from retinue.search.index import Document, Index
+from retinue.search.listing import Listing, listing_of
 
 LONGEST_WAIT = 600_000
 

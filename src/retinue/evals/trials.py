@@ -16,11 +16,11 @@ from retinue.evals.names import check_names
 from retinue.evals.stage import Recorded, Replay, Stage
 from retinue.messages import Usage
 from retinue.project import Project
-from retinue.result import Result
 from retinue.runtime.hooks import Hook
 from retinue.runtime.run import end_leftovers
-from retinue.session import Session
-from retinue.store import Location, Store
+from retinue.session.result import Result
+from retinue.session.session import Session
+from retinue.session.store import Location, Store
 
 REPLAY = "replay"
 """In place of a model's name: use each case's recorded replies."""

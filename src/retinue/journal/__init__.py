@@ -6,7 +6,7 @@ from retinue.errors import ConfigError
 from retinue.journal.base import UNFINISHED, Journal, Profile, SessionInfo, StoredStatus
 from retinue.journal.codec import Cursor
 from retinue.journal.lease import Lease, acquire
-from retinue.journal.sqlite import SqliteJournal
+from retinue.journal.sqlite.journal import SqliteJournal
 
 __all__ = [
     "UNFINISHED",

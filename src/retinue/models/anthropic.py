@@ -21,8 +21,8 @@ from retinue.models.attachments import is_text, text_of
 from retinue.models.base import ModelRequest, Sink, ToolSpec
 from retinue.models.endings import stop_of
 from retinue.models.failures import error_text, failure_of
-from retinue.models.http import HttpModel, Reader, Vendor, encode
-from retinue.models.schemas import strict_schema
+from retinue.models.http.model import HttpModel, Reader, Vendor, encode
+from retinue.models.http.schemas import strict_schema
 
 MAX_TOKENS = 32_000
 MOST_UNIONS = 16

@@ -40,7 +40,7 @@ PROVIDERS = {
         r"claude-([a-z]+-[5-9](-\d)?|opus-4-[5-8]|sonnet-4-6|haiku-4-5)(-\d{8})?",
     ),
     "openai": Provider(
-        "responses.ResponsesModel",
+        "openai_responses.ResponsesModel",
         ("OPENAI_API_KEY",),
         {"haiku": "gpt-6-luna", "sonnet": "gpt-6.2-sol", "opus": "gpt-6.3-astra"},
         _OPENAI_CURRENT,
@@ -52,7 +52,7 @@ PROVIDERS = {
         r"gemini-(3\.[5-9]|[4-9](\.\d)?)-[a-z-]+",
     ),
     "openrouter": Provider(
-        "chat.OpenRouterModel",
+        "openai_chat.OpenRouterModel",
         ("OPENROUTER_API_KEY",),
         {
             tier: f"anthropic/claude-{tier}-{version}"
@@ -60,15 +60,15 @@ PROVIDERS = {
         },
     ),
     "openai-chat": Provider(
-        "chat.ChatModel",
+        "openai_chat.ChatModel",
         (),
         # The newer ones cannot stop reasoning, and so take no tools in this API.
         {"haiku": "gpt-6-luna", "sonnet": "gpt-6.1-terra", "opus": "gpt-6-sol"},
         _OPENAI_CURRENT,
     ),
     "ollama": Provider("ollama.OllamaModel"),
-    "local": Provider("local.LocalModel"),
-    "pydantic-ai": Provider("bridge.Bridge"),
+    "local": Provider("local.model.LocalModel"),
+    "pydantic-ai": Provider("pydantic_ai.Bridge"),
 }
 
 

@@ -21,7 +21,7 @@ from retinue.messages import (
 from retinue.models.attachments import full_text, is_text, text_of
 from retinue.models.base import ModelRequest, Sink, ToolSpec, new_call_id
 from retinue.models.failures import error_text, failure_of, is_transient
-from retinue.models.http import HttpModel, Reader, Vendor, encode
+from retinue.models.http.model import HttpModel, Reader, Vendor, encode
 
 UNSIGNED = "skip_thought_signature_validator"
 """The documented stand-in, for a call that has no signature which still holds."""

@@ -5,8 +5,8 @@ import os
 from retinue.errors import ContextOverflow
 from retinue.messages import Reply
 from retinue.models.base import ModelRequest, Sink
-from retinue.models.chat import ChatModel
-from retinue.models.http import Vendor
+from retinue.models.http.model import Vendor
+from retinue.models.openai_chat import ChatModel
 
 SMALLEST_WINDOW, USUAL_WINDOW = 2048, 4096
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from retinue.errors import ToolError
 from retinue.events import Granted, Outcome, OutcomeSettled, Request
+from retinue.hooks.twins import claim, unknown_twins
 from retinue.messages import Reply, as_text, well_formed
 from retinue.models import ModelRequest
 from retinue.permissions.delegates import Delegating
@@ -21,7 +22,6 @@ from retinue.runtime.edits import Edited, is_edit
 from retinue.runtime.hooks import Hook, NextCall, NextRequest
 from retinue.runtime.signatures import signature_of
 from retinue.runtime.tool import Call
-from retinue.runtime.twins import claim, unknown_twins
 
 _FREE = (Access("tool", free=True),)
 AGAIN = "again"

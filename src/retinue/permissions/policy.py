@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+from retinue.definitions.tool_lists import split_outside_parentheses
 from retinue.errors import ConfigError
-from retinue.lists import split_outside_parentheses
 from retinue.permissions.rules import Access, Rule
 from retinue.runtime.context import Context
 from retinue.runtime.hooks import Hook

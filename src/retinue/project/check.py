@@ -17,7 +17,7 @@ from retinue.definitions.framing import Unreadable, frame, read_text
 from retinue.definitions.keys import HONOURED
 from retinue.errors import ConfigError
 from retinue.messages import Json
-from retinue.models.choice import is_known_model
+from retinue.models.resolve import is_known_model
 from retinue.permissions.policy import MODES
 from retinue.project.project import Project
 from retinue.project.remotes import servers_in

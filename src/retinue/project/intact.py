@@ -10,8 +10,8 @@ from retinue.errors import ConfigError
 from retinue.events import Outcome
 from retinue.project.team import Team
 from retinue.runtime.context import Context
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.hooks import Hook, NextTurn
-from retinue.runtime.records import CallRecord
 from retinue.runtime.tool import Toolset
 
 

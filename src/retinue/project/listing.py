@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from retinue.journal import SessionInfo, StoredStatus
-from retinue.store import Store
+from retinue.session.store import Store
 
 
 async def latest_sessions(

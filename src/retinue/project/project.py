@@ -41,10 +41,10 @@ from retinue.project.team import BUILT_IN, Team
 from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
 from retinue.runtime.tool import Tool
-from retinue.session import Session
+from retinue.session.session import Session
+from retinue.session.store import Store
 from retinue.skills.agents import mode_of
 from retinue.skills.selection import pool_of
-from retinue.store import Store
 from retinue.workspace import Sandbox
 from retinue.workspace.command_hooks import scripts_in
 from retinue.workspace.workspace import TOOLS, Workspace

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from retinue.definitions import Definition
 from retinue.definitions.discovery import is_inside
-from retinue.models.choice import names_provider
+from retinue.models.resolve import names_provider
 from retinue.permissions.policy import NARROWING
 from retinue.project.settings import FILE, Confinement, Rules, Settings, user_folder
 from retinue.runtime.limits import Limits

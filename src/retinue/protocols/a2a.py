@@ -9,9 +9,8 @@ from hashlib import sha256
 from typing import Any
 
 from retinue.delegation.flows import Flow
-from retinue.errors import ConfigError, ToolError
+from retinue.errors import ConfigError, ToolError, needs
 from retinue.events import Outcome, TextDelta
-from retinue.extras import needs
 from retinue.messages import Json, as_text
 from retinue.protocols.variables import checked_headers
 from retinue.runtime.context import Context

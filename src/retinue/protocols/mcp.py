@@ -9,9 +9,8 @@ from typing import Any
 
 import msgspec
 
-from retinue.errors import ConfigError, ToolError
+from retinue.errors import ConfigError, ToolError, needs
 from retinue.events import Answer, Outcome
-from retinue.extras import needs
 from retinue.messages import Json, Media, as_text, json_object, well_formed
 from retinue.permissions.governed import Governed
 from retinue.permissions.rules import Access
@@ -22,7 +21,7 @@ from retinue.runtime.context import Context
 from retinue.runtime.functions import FunctionTool
 from retinue.runtime.schema import Shape
 from retinue.runtime.tool import Tool, Toolset
-from retinue.skills.search import Document, Index
+from retinue.search.index import Document, Index
 
 with needs("mcp"):
     from mcp import Client, types

@@ -15,8 +15,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from retinue.errors import ToolError
-from retinue.extras import needs
+from retinue.errors import ToolError, needs
 from retinue.messages import Json, as_text
 
 with needs("mcp"):

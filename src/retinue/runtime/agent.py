@@ -12,7 +12,7 @@ from retinue.events import MessageAdded, Outcome, PrefixSet
 from retinue.messages import Json, Reply, as_text, well_formed
 from retinue.models import ModelRequest
 from retinue.models.base import Stakes
-from retinue.models.choice import Choice
+from retinue.models.resolve import Choice
 from retinue.runtime import background
 from retinue.runtime import output as typed
 from retinue.runtime.answering import keep_answer, refuse_to_end, withhold_answer
@@ -20,12 +20,12 @@ from retinue.runtime.background import WITHDRAW
 from retinue.runtime.calls import enter
 from retinue.runtime.context import Context, gather_all
 from retinue.runtime.fields import Fields, shape_of
-from retinue.runtime.folds import WITHDRAWN
 from retinue.runtime.functions import ToolLike, as_tool
+from retinue.runtime.history.folds import WITHDRAWN
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.hooks import Hook
+from retinue.runtime.model_call import ask_model
 from retinue.runtime.overflow import READ_OUTPUT
-from retinue.runtime.records import CallRecord
-from retinue.runtime.requests import ask_model
 from retinue.runtime.run import Stalled
 from retinue.runtime.speaking import await_thread
 from retinue.runtime.tool import Tool, Toolbox, Toolset

@@ -16,12 +16,12 @@ from retinue.messages import json_copy, wrapped
 from retinue.runtime.calls import own_copy, spawn
 from retinue.runtime.context import Context
 from retinue.runtime.fields import shape_of
-from retinue.runtime.folds import DEFERRED
+from retinue.runtime.history.folds import DEFERRED
+from retinue.runtime.history.records import CallRecord
+from retinue.runtime.history.transcript import first_page
 from retinue.runtime.names import choices
-from retinue.runtime.records import CallRecord
 from retinue.runtime.speaking import await_thread, what_it_needs
 from retinue.runtime.tool import Call, Tool, Toolset, Unusable
-from retinue.runtime.transcript import first_page
 
 if TYPE_CHECKING:
     from retinue.runtime.schema import Shape

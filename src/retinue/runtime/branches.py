@@ -8,11 +8,11 @@ from msgspec.json import decode, encode
 
 from retinue.events import StateRead
 from retinue.messages import Json
-from retinue.runtime.copies import Copier, Seen, take_in
-from retinue.runtime.folds import flow_stage
-from retinue.runtime.merging import encoded
-from retinue.runtime.records import CallRecord
+from retinue.runtime.history.folds import flow_stage
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.run import Activity, Run
+from retinue.runtime.state.copies import Copier, Seen, take_in
+from retinue.runtime.state.merging import encoded
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +49,7 @@ class FlowState:
     """
 
     def __init__(self, run: Run, branch: Branch) -> None:
-        from retinue.runtime.watched import Values
+        from retinue.runtime.state.watched import Values
 
         self._run, self._branch = run, branch
         self.values = Values()

@@ -11,8 +11,8 @@ from retinue.events import Answer, CallMade, CallStarted, Outcome
 from retinue.messages import Json, as_text, json_copy
 from retinue.runtime.context import Context
 from retinue.runtime.edits import through_hooks
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.names import legal_name
-from retinue.runtime.records import CallRecord
 from retinue.runtime.run import Stalled
 from retinue.runtime.settling import Diverged, is_cancellation, settle
 from retinue.runtime.tool import Call, Tool

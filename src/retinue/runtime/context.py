@@ -13,11 +13,11 @@ from retinue.events import Answer, Answered, Asked, Marked, Outcome, Request, Re
 from retinue.messages import Json, Reply, json_copy, well_formed
 from retinue.models import Model
 from retinue.runtime.branches import Branch, FlowState, current_branch
-from retinue.runtime.copies import author_for
+from retinue.runtime.history.records import CallRecord, Progress, Thread
 from retinue.runtime.hooks import Chain, Hook
-from retinue.runtime.records import CallRecord, Progress, Thread
 from retinue.runtime.run import Activity, Run, Stalled, Strand
-from retinue.runtime.state import Author, current_author
+from retinue.runtime.state.copies import author_for
+from retinue.runtime.state.shared import Author, current_author
 
 if TYPE_CHECKING:
     from retinue.runtime.agent import Agent

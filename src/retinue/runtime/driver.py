@@ -22,7 +22,7 @@ from retinue.events import (
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
 from retinue.runtime.history import History
-from retinue.runtime.records import CallRecord
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.run import Run, Strand, end_leftovers
 from retinue.runtime.settling import settle
 from retinue.runtime.speaking import free_thread, pass_thread

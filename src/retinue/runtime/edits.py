@@ -4,10 +4,10 @@ from msgspec.json import encode
 
 from retinue.errors import StoreError, ToolError
 from retinue.events import Answer, Outcome
-from retinue.masking import masked
 from retinue.messages import json_copy
 from retinue.runtime.context import Context
-from retinue.runtime.records import Asking
+from retinue.runtime.history.records import Asking
+from retinue.runtime.masking import masked
 from retinue.runtime.tool import Call, Tool
 
 

@@ -13,10 +13,10 @@ from retinue.events import AnswerRejected, CallFinished, Event, Outcome, TurnFin
 from retinue.journal import Lease
 from retinue.models import Models
 from retinue.runtime.history import History
+from retinue.runtime.history.records import CallRecord, Turn
 from retinue.runtime.hooks import Chain
 from retinue.runtime.limits import Limits
-from retinue.runtime.records import CallRecord, Turn
-from retinue.runtime.state import State
+from retinue.runtime.state.shared import State
 
 Listener = Callable[[Event], None]
 

@@ -16,11 +16,11 @@ from retinue.errors import (
     ToolError,
 )
 from retinue.events import CallStalled, Outcome
-from retinue.masking import log_failure, masked
 from retinue.messages import check_media, well_formed
 from retinue.runtime.context import Context
+from retinue.runtime.history.records import CallRecord
+from retinue.runtime.masking import log_failure, masked
 from retinue.runtime.overflow import fit
-from retinue.runtime.records import CallRecord
 from retinue.runtime.run import Stalled
 
 

@@ -2,7 +2,7 @@
 
 from retinue.events import CallDeferred
 from retinue.runtime.context import Context
-from retinue.runtime.records import CallRecord
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.run import Run
 
 _NEEDS = {

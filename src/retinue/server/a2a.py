@@ -8,17 +8,16 @@ from hashlib import sha256
 from typing import Any
 
 from retinue import __version__
-from retinue.errors import RetinueError, UnknownSession
+from retinue.errors import RetinueError, UnknownSession, needs
 from retinue.events import Answered, Event
-from retinue.extras import needs
 from retinue.journal import UNFINISHED
 from retinue.messages import as_text
 from retinue.project.listing import latest_sessions
 from retinue.protocols.a2a import State, text_of
-from retinue.result import result_of
 from retinue.runtime.history import History
 from retinue.server.site import Site
-from retinue.session import Session
+from retinue.session.result import result_of
+from retinue.session.session import Session
 
 with needs("a2a"):
     from a2a import types

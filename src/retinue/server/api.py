@@ -10,14 +10,14 @@ import msgspec
 from msgspec.structs import asdict
 
 from retinue import __version__, errors
+from retinue.errors import needs
 from retinue.events import MessageQueued, TurnStarted
-from retinue.extras import needs
 from retinue.graph import draw
 from retinue.journal import StoredStatus
 from retinue.messages import Json, well_formed
 from retinue.server.site import Site
 from retinue.server.views import call_view, session_view
-from retinue.session import Session
+from retinue.session.session import Session
 
 with needs("server"):
     from fastapi import FastAPI, Header, HTTPException, Query, Request

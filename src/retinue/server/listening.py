@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from retinue.extras import needs
+from retinue.errors import needs
 
 with needs("server"):
     import uvicorn

@@ -6,16 +6,15 @@ from collections.abc import Awaitable
 from typing import Any
 
 from retinue import __version__
-from retinue.errors import RetinueError, UnknownSession
+from retinue.errors import RetinueError, UnknownSession, needs
 from retinue.events import CallStarted, Request
-from retinue.extras import needs
 from retinue.messages import Json, as_text
 from retinue.project import Project
-from retinue.result import Result
 from retinue.runtime.names import choices, legal_name
 from retinue.server.site import Site
-from retinue.session import Session
-from retinue.store import Store
+from retinue.session.result import Result
+from retinue.session.session import Session
+from retinue.session.store import Store
 
 with needs("mcp"):
     from mcp import types

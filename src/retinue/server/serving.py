@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from retinue.extras import needs
+from retinue.errors import needs
 from retinue.server.api import api
 from retinue.server.listening import guarded, token_from
 from retinue.server.site import Site

@@ -14,8 +14,8 @@ from retinue.messages import Json
 from retinue.project import Project
 from retinue.project.check import cross_check, row_of
 from retinue.project.listing import latest_sessions
-from retinue.session import Session
-from retinue.store import Location, Store
+from retinue.session.session import Session
+from retinue.session.store import Location, Store
 
 
 class Site:

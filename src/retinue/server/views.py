@@ -7,8 +7,8 @@ from markdown_it import MarkdownIt
 from retinue.events import AnswerReplaced, Event, ModelReplied
 from retinue.journal import SessionInfo
 from retinue.messages import Json
-from retinue.result import result_of
 from retinue.runtime.history import History
+from retinue.session.result import result_of
 from retinue.tree import CallTree, Node
 
 # This preset escapes raw HTML and refuses script links. An image would be a request to anywhere.

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from retinue.definitions import Definition
 from retinue.definitions.dialects import our_names, split_rule
-from retinue.lists import split_outside_parentheses
+from retinue.definitions.tool_lists import split_outside_parentheses
 from retinue.runtime.agent import Agent
 from retinue.runtime.functions import ToolLike, as_tool
 from retinue.runtime.tool import Tool, Toolset

@@ -25,9 +25,10 @@ from retinue.runtime.functions import FunctionTool, ToolLike, as_tool
 from retinue.runtime.hooks import Hook, NextCall, NextTurn
 from retinue.runtime.names import choices
 from retinue.runtime.tool import Call, Tool, Toolset
+from retinue.search.index import Index
+from retinue.search.listing import Listing, listing_of
 from retinue.skills.agents import denials_of, fork_of, restrictions_of, warn_of_project_keys
-from retinue.skills.listing import Listing, listing_of
-from retinue.skills.search import Document, Index
+from retinue.skills.documents import document_of
 from retinue.skills.selection import pool_of, select
 from retinue.skills.skill import MAX_LISTED, Skill
 from retinue.skills.snippets import pre_approve, render
@@ -224,7 +225,7 @@ class Skills(Toolset):
 
     @cached_property
     def _index(self) -> Index:
-        return Index(map(Document.of, self), self._semantic)
+        return Index(map(document_of, self), self._semantic)
 
     def _for_model(self, name: str) -> Skill:
         if skill := self._offered.get(name.lstrip("/")):

@@ -20,8 +20,8 @@ from retinue.permissions.policy import Policy
 from retinue.runtime.context import Context
 from retinue.runtime.hooks import Hook, NextCall, NextTurn
 from retinue.runtime.tool import Call
-from retinue.workspace.environment import clean_environment
-from retinue.workspace.processes import Process
+from retinue.workspace.sandbox.environment import clean_environment
+from retinue.workspace.sandbox.processes import Process
 
 log = logging.getLogger("retinue")
 

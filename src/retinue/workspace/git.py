@@ -3,7 +3,7 @@
 import subprocess
 
 from retinue.errors import ToolError
-from retinue.workspace.environment import clean_environment
+from retinue.workspace.sandbox.environment import clean_environment
 
 _SAFE = ("-c", "core.fsmonitor=false", "-c", "core.hooksPath=/dev/null", "--no-optional-locks")
 

@@ -20,16 +20,16 @@ from retinue.runtime.context import Context
 from retinue.runtime.functions import in_thread
 from retinue.runtime.hooks import Hook, NextRequest
 from retinue.runtime.tool import Tool, Toolset
-from retinue.workspace.base import WorkspaceTool
-from retinue.workspace.commands import Bash, BashOutput, KillShell
 from retinue.workspace.git import git, refuse_filters
 from retinue.workspace.places import Places
-from retinue.workspace.planning import AskUserQuestion, TodoWrite
-from retinue.workspace.reading import Read
-from retinue.workspace.sandbox import Sandbox
-from retinue.workspace.searching import Glob, Grep
-from retinue.workspace.web import WebFetch, WebSearch, has_search_service
-from retinue.workspace.writing import Edit, Write
+from retinue.workspace.sandbox.policy import Sandbox
+from retinue.workspace.tools.base import WorkspaceTool
+from retinue.workspace.tools.commands import Bash, BashOutput, KillShell
+from retinue.workspace.tools.planning import AskUserQuestion, TodoWrite
+from retinue.workspace.tools.reading import Read
+from retinue.workspace.tools.searching import Glob, Grep
+from retinue.workspace.tools.web import WebFetch, WebSearch, has_search_service
+from retinue.workspace.tools.writing import Edit, Write
 
 log = logging.getLogger("retinue")
 

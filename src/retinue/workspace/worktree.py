@@ -11,7 +11,7 @@ from retinue.runtime.context import Context
 from retinue.runtime.functions import in_thread
 from retinue.runtime.hooks import Hook, NextTurn
 from retinue.workspace.git import git, refuse_filters
-from retinue.workspace.tripwire import expect_change
+from retinue.workspace.sandbox.tripwire import expect_change
 from retinue.workspace.workspace import Workspace
 
 

@@ -10,7 +10,7 @@ from retinue.errors import ConfigError
 from retinue.journal import SessionInfo
 from retinue.project import Project
 from retinue.project.listing import latest_sessions
-from retinue.store import Store
+from retinue.session.store import Store
 
 
 def chat(options: Namespace) -> int:

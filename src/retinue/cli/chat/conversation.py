@@ -25,8 +25,8 @@ from retinue.events import Request
 from retinue.messages import Usage
 from retinue.models.prices import total
 from retinue.project import Launch, Project
-from retinue.session import Session
-from retinue.store import Store
+from retinue.session.session import Session
+from retinue.session.store import Store
 
 COMMANDS = {
     "/agents": "List the agents",

@@ -1,6 +1,6 @@
 """The journal on PostgreSQL."""
 
-from retinue.extras import needs
+from retinue.errors import needs
 
 with needs("postgres"):
     from retinue.journal.postgres.journal import PostgresJournal as PostgresJournal

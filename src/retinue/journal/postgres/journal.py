@@ -27,7 +27,7 @@ from retinue.journal.base import (
     unknown_session,
 )
 from retinue.journal.codec import Cursor, decode_events, decode_post, encode
-from retinue.journal.postgres.link import Db, Link
+from retinue.journal.postgres.connection import Db, Link
 from retinue.journal.postgres.notices import CHANNEL, notices
 
 LEASE = 8

@@ -1,0 +1,1 @@
+"""The hooks that every session gets. `session/defaults.py` puts them in order."""

@@ -1,0 +1,164 @@
+"""Calls that are identical to one which runs once, which waits, or which may have run."""
+
+from contextlib import suppress
+from hashlib import blake2b
+
+import msgspec
+from msgspec.structs import replace
+
+from retinue.errors import ToolError
+from retinue.events import Claimed, Joined, Outcome
+from retinue.runtime.calls import own_copy
+from retinue.runtime.context import Context
+from retinue.runtime.history.records import CallRecord
+from retinue.runtime.hooks import Hook, NextCall
+from retinue.runtime.tool import Call, Tool
+
+_NO_RESULT = ("cancelled", "unknown")
+
+
+class Once(Hook):
+    """An identical call in the same user turn waits for the first, and shares its outcome."""
+
+    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+        if not call.tool.once:
+            return await proceed(ctx, call)
+        if ctx.edit:  # It is claimed only once it has been accepted.
+            if _would_repeat(ctx, call):
+                raise ToolError(
+                    f"{call.tool.name} already has a call with those arguments in this turn."
+                )
+            return await proceed(ctx, call)
+        first = claim(ctx, call)
+        if first is ctx.record:
+            return await proceed(ctx, call)
+        if ctx.path.startswith(f"{first.path}/"):
+            raise ToolError(f"Not run: you are inside this same call of {call.tool.name}.")
+        note = "This exact call was already made in this turn, so it was not repeated."
+        return await _share(ctx, first, note)
+
+
+class Joins(Hook):
+    """A call that repeats one which waits, in another turn or in the background, joins that one.
+
+    It is outermost, so that users' hooks see the two as one call.
+    """
+
+    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+        record = ctx.record
+        first = record.joined
+        if first is None and call.tool.name in ctx.run.history.waited:
+            first = _waiting_twin(ctx, call)
+        if first is None:
+            return await proceed(ctx, call)
+        if _is_for_model(record) and first.outcome is None:  # So that the message is answered now.
+            note = "Not run again: this exact call is already waiting. Its outcome will come as a "
+            return Outcome(status="cancelled", note=f"{note}notice.")
+        if record.joined is None and first.outcome is None:
+            ctx.run.record(Joined(first.path, path=ctx.path))
+        return await _share(ctx, first, "This exact call was already waiting, and is not repeated.")
+
+
+def _is_for_model(record: CallRecord) -> bool:
+    return bool(record.call or record.task_id)
+
+
+async def _share(ctx: Context, first: CallRecord, note: str) -> Outcome:
+    while first.outcome is None:
+        await ctx.wait(first.path)
+    return replace(
+        own_copy(first.outcome), note=f"{note} Its outcome: {first.outcome.note}".strip()
+    )
+
+
+def _waiting_twin(ctx: Context, call: Call) -> CallRecord | None:
+    history, record = ctx.run.history, ctx.record
+    if record.kind or call.tool.polling or ctx.path in history.asked:
+        return None
+    identity = _identity_if_valid(call)
+    for other in history.waited[call.tool.name]:
+        if identity in _identities(ctx, call.tool, other) and _is_out_of_sight(record, other):
+            return other
+    return None
+
+
+def _is_out_of_sight(record: CallRecord, other: CallRecord) -> bool:
+    """Whether a call was decided on without the other's outcome, and not as a sibling of it."""
+    # A model may have decided just before the other ended. A flow's code is not so raced.
+    if other.outcome and (not _is_for_model(record) or other.outcome.status in _NO_RESULT):
+        return False
+    task = _task_around(other)
+    is_unreported = bool(
+        task and task.owner and f"result:{task.task_id}" not in task.owner.nearest_thread().marks
+    )
+    if other.turn is record.turn:
+        return is_unreported and not _task_around(record)
+    if other.outcome is None or is_unreported:
+        return True
+    return other.turn.began < record.turn.began < other.ended  # A sub-agent gets no notices.
+
+
+def _task_around(record: CallRecord) -> CallRecord | None:
+    """The outermost background call that it is part of."""
+    above = _task_around(record.parent) if record.parent else None
+    return above or (record if record.background else None)
+
+
+def unknown_twins(ctx: Context, call: Call) -> list[CallRecord]:
+    """The identical effects of which nobody knows whether they happened."""
+    history = ctx.run.history
+    if call.tool.kind != "effect" or not (history.unknown or history.pending):
+        return []
+    asked = (history.calls[r.path] for r in history.pending.values() if r.kind == "unknown-outcome")
+    others = [*history.unknown.get(call.tool.name, ())]
+    others += [other for other in asked if other.tool == call.tool.name and other.starts]
+    if not others:
+        return []
+    # As it was written too, since a hook may add something of its own to each call.
+    written = Call(call.tool, ctx.record.arguments or {})
+    own = {_identity_if_valid(call), None if ctx.edit else _identity_if_valid(written)}
+    return [other for other in others if own & _identities(ctx, call.tool, other)]
+
+
+def _identities(ctx: Context, tool: Tool, record: CallRecord) -> set[str]:
+    """Of a call's arguments as they were written, as they were shown, and as they were run."""
+    askings = ctx.run.history.asked.get(record.path, {}).values()
+    key = record, tool, len(askings) + record.starts
+    if key not in ctx.run.identities:
+        shown = (one.request.arguments for one in askings if one.request.kind == "approval")
+        spellings = [
+            one for one in (record.arguments, *shown, record.started_with) if one is not None
+        ]
+        found = (_identity_if_valid(Call(tool, arguments)) for arguments in spellings)
+        ctx.run.identities[key] = set(filter(None, found))
+    return ctx.run.identities[key]
+
+
+def _identity_if_valid(call: Call) -> str | None:
+    with suppress(ToolError):
+        return _identity(call)
+    return None
+
+
+def claim(ctx: Context, call: Call) -> CallRecord:
+    """The turn's first call with these values. Stored, since a resume may run in any order."""
+    key, claims = _identity(call), ctx.record.turn.claims
+    if key not in claims:
+        ctx.run.record(Claimed(key, path=ctx.path))
+    return ctx.run.history.calls[claims[key]]
+
+
+def _would_repeat(ctx: Context, call: Call) -> bool:
+    """Whether another call of this turn has run with these values, or still may."""
+    first = ctx.run.history.calls.get(ctx.record.turn.claims.get(_identity(call), ""))
+    if first is None or first is ctx.record:
+        return False
+    if first.started_with is None:
+        return first.outcome is None
+    return _identity_if_valid(Call(call.tool, first.started_with)) == _identity(call)
+
+
+def _identity(call: Call) -> str:
+    values = call.tool.shape.canonical(call.values, call.arguments)
+    data = msgspec.json.encode([call.tool.name, values], order="sorted")
+    return blake2b(data, digest_size=12).hexdigest()

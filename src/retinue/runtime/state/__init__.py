@@ -1,0 +1,1 @@
+"""`ctx.state`: the JSON data that a session's calls share."""

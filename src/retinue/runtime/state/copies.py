@@ -1,0 +1,143 @@
+"""Code that runs again on resume works on a copy of the state, so that its changes count once.
+
+It starts from the values that it first saw, and only what it does differently is a change.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from retinue.errors import ToolError
+from retinue.messages import Json
+from retinue.runtime.history.records import CallRecord
+from retinue.runtime.state.merging import (
+    by_key,
+    encoded,
+    is_number,
+    merged,
+    net_effect,
+    put,
+    shifted,
+    value_of,
+)
+from retinue.runtime.state.shared import Author, State
+
+Seen = dict[str, bytes | None]
+
+
+def author_for(state: State, record: CallRecord, stage: str, *, is_repeat: bool) -> Author:
+    """The author for a call's hooks or its body, which has a copy if it has run before."""
+    if not state.changes_of(record, stage):
+        return Author(state, record, stage)
+    from retinue.runtime.state.watched import Values
+
+    with state.lock:
+        copy = Values({key: value_of(data) for key, data in state.seen.items()})
+        author = Copier(state, record, stage, copy, dict(state.seen), is_repeat=is_repeat)
+    copy.on_key = author.refresh
+    copy.on_use = author.values
+    return author
+
+
+class Copier(Author):
+    """An author with a copy, in which each key is brought up to date when it is used.
+
+    Args:
+        seen: The copy's values as JSON, when they were last exchanged with the state.
+        is_repeat: False if it runs again on other input, and must see what others have since done.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        record: CallRecord,
+        stage: str,
+        copy: Json,
+        seen: Seen,
+        *,
+        is_repeat: bool = True,
+    ) -> None:
+        super().__init__(state, record, stage)
+        self._copy, self._seen, self._is_repeat = copy, seen, is_repeat
+        self._earlier = by_key(state.changes_of(record, stage))
+        """What its earlier runs changed, under the keys that this run has not yet used."""
+        self._rewound: dict[str, Any] = {}
+        """The keys that stand as it first saw them, each with what its earlier runs left."""
+
+    def values(self) -> Json:
+        with self.state.lock:
+            for key in self.state.seen | self._seen:
+                if self.state.seen.get(key) != self._seen.get(key):
+                    self.refresh(key)
+        return self._copy
+
+    def refresh(self, key: str) -> bool:
+        """Get a key ready for use. True if its value in the copy has been replaced."""
+        with self.state.lock:
+            is_stale = self.state.hold(key, self)
+            if changes := self._earlier.pop(key, None):
+                self._rewound[key] = net_effect(changes)
+                take_in(self._copy, self._seen, key, changes[0].before)
+            if key in self._rewound:
+                # A key that it had made stays rewound until its defaults are there again.
+                is_stale = not self._is_repeat and key in dict.keys(self._copy)
+            if is_stale:
+                self._merge(key)
+                latest = encoded(self.state.values, key)
+                if latest != self._seen.get(key):
+                    take_in(self._copy, self._seen, key, latest)
+                    return True
+            return bool(changes)
+
+    def write_back(self, key: str) -> None:
+        with suppress(ToolError):  # Raised when it saves, and not in others' code.
+            self._merge(key)
+
+    def save(self) -> None:
+        with self.state.lock:
+            for key in list(self._earlier):
+                self.refresh(key)
+            self._merge_all()
+            super().save()
+
+    def take_back(self) -> None:
+        with self.state.lock:
+            self._earlier.clear()
+            self._merge_all()
+            super().take_back()
+
+    def _merge_all(self) -> None:
+        for key in list(self.keys):
+            self.state.hold(key, self)
+            self._merge(key)
+
+    def _merge(self, key: str) -> None:
+        try:
+            own = encoded(self._copy, key)
+        except ValueError:
+            self.unfit.append(key)
+            return take_in(self._copy, self._seen, key, self._seen.get(key))
+        if key in self._rewound:
+            base, clash = self._rewound.pop(key), shifted
+        elif own != self._seen.get(key):
+            base, clash = value_of(self._seen.get(key)), _later_unless_number
+        else:
+            return
+        shared = self.state.values
+        put(shared, key, merged(base, value_of(own), value_of(encoded(shared, key)), clash))
+        self._seen[key] = own
+
+
+def take_in(copy: Json, seen: Seen, key: str, data: bytes | None) -> None:
+    seen[key] = data
+    put(copy, key, value_of(data))
+
+
+def _later_unless_number(before: Any, after: Any, current: Any) -> Any:
+    """For a clash. Of a number, nothing shows whether it was added to or replaced."""
+    if is_number(after) and is_number(current):
+        raise ToolError(
+            "A number in the state was changed here and by other code at once, through a list or "
+            "dict that was assigned and kept. Get that from ctx.state.setdefault, or read "
+            "ctx.state again after each await."
+        )
+    return after

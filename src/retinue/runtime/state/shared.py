@@ -1,0 +1,200 @@
+"""The session's state while it runs: one dict that all calls share.
+
+A change belongs to the code that last used its key, and is stored when that code saves.
+"""
+
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+
+from msgspec.json import decode
+
+from retinue.errors import ToolError
+from retinue.events import StateChanged
+from retinue.messages import Json, is_too_deep
+from retinue.runtime.history import History
+from retinue.runtime.history.records import CallRecord, Change
+from retinue.runtime.state.merging import (
+    by_key,
+    encoded,
+    merged,
+    net_effect,
+    put,
+    shifted,
+    value_of,
+)
+
+
+class Author:
+    """One run of some code that uses the state, such as a call's hooks or its body.
+
+    `stage` names that code within its call. It is empty for code that never runs again.
+    """
+
+    def __init__(self, state: State, record: CallRecord, stage: str) -> None:
+        self.state, self.record, self.stage = state, record, stage
+        self.keys: dict[str, None] = {}
+        """Those that it has used."""
+        self.changes: list[Change] = []
+        """Its own, since it was last taken back."""
+        self.unfit: list[object] = []
+        """The keys under which it left something that JSON cannot hold."""
+
+    def values(self) -> Json:
+        """The dict that its code works on."""
+        current_author.set(self)
+        self.state.asker = self
+        return self.state.values
+
+    def write_back(self, key: str) -> None:
+        """For one that works on a copy: bring its change under a key into the state."""
+
+    def save(self) -> None:
+        """Store its changes. A value that JSON cannot hold raises `ToolError`."""
+        self.state.save(self)
+        if self.unfit:
+            key, self.unfit = self.unfit[0], []
+            raise ToolError(
+                f"It ran to its end, but the state under {key!r} was not kept: state holds "
+                "JSON data under string keys."
+            )
+
+    def take_back(self) -> None:
+        """Undo what it has done so far, since that was a repeat or has been refused."""
+        self.state.take_back(self)
+
+
+current_author: ContextVar[Author | None] = ContextVar("author", default=None)
+"""Whose code this task or thread is running, so that a list which it holds can tell."""
+
+
+class State:
+    """The live values, and the changes to them that are not yet stored."""
+
+    def __init__(self, history: History, record: Callable[[StateChanged], None]) -> None:
+        from retinue.runtime.state.watched import Values
+
+        self._history, self._record = history, record
+        self.values = Values(history.state_values())
+        self.values.on_key = self._note_use
+        self.seen = dict(history.state)
+        """The values as JSON, when they were last compared."""
+        self.asker: Author | None = None
+        """The last to ask for the dict."""
+        self.lock = threading.RLock()  # Sync tools use the state from their threads.
+        self._users: defaultdict[str, set[Author]] = defaultdict(set)
+        """By key: those that have used it since they last saved."""
+        self._holders: dict[str, Author] = {}
+        """By key: the one that used it last, until that next awaits something."""
+        self._unsaved: list[tuple[Author, Change]] = []
+
+    def hold(self, key: str, author: Author) -> bool:
+        """Credit the coming changes under a key to an author. False if they already were."""
+        with self.lock:
+            if self._holders.get(key) is author:
+                return False
+            if self._users[key]:
+                self._compare(key, self._holders.get(key) or self._likely_author(key))
+            self._holders[key] = author
+            self._users[key].add(author)
+            author.keys[key] = None
+        with suppress(RuntimeError):  # A sync tool's thread has no loop, and never awaits.
+            asyncio.get_running_loop().call_soon(self._let_go, key, author)
+        return True
+
+    def save(self, author: Author) -> None:
+        with self.lock:
+            self._collect(author)
+            self._store({one.key for by, one in self._unsaved if by is author or not by.stage})
+            for key in author.keys:
+                self._leave(key, author)
+
+    def take_back(self, author: Author) -> None:
+        with self.lock:
+            self._collect(author)
+            for key, changes in by_key(author.changes).items():
+                self.hold(key, author)
+                start, current = value_of(changes[0].before), value_of(self.seen.get(key))
+                put(self.values, key, merged(net_effect(changes), start, current, shifted))
+                self._let_go(key, author)
+            author.changes.clear()
+
+    def changes_of(self, record: CallRecord, stage: str) -> list[Change]:
+        """What earlier runs of some code have changed."""
+        if not stage:
+            return []
+        with self.lock:
+            unsaved = [one for by, one in self._unsaved if (by.record, by.stage) == (record, stage)]
+        return (record.changes or {}).get(stage, []) + unsaved
+
+    def _note_use(self, key: str) -> None:
+        author = current_author.get()
+        if author is None or author.state is not self:  # As in a thread that a tool has started.
+            author = self._holders.get(key) or self.asker
+        if author:
+            self.hold(key, author)
+
+    def _likely_author(self, key: str) -> Author:
+        """Of a change through an unwatched list. In doubt, it is one that never runs again."""
+        first, *others = self._users[key]
+        return Author(self, first.record, "") if others else first
+
+    def _let_go(self, key: str, author: Author) -> None:
+        with self.lock:
+            if self._holders.get(key) is author:
+                self._compare(key, self._holders.pop(key))
+
+    def _collect(self, author: Author) -> None:
+        """It has just run, so a change that nobody else accounts for is its own."""
+        for key in list(author.keys):
+            self._compare(key, self._holders.get(key, author))
+
+    def _leave(self, key: str, author: Author) -> None:
+        if self._holders.get(key) is author:
+            del self._holders[key]
+        users = self._users[key]
+        users.discard(author)
+        if key in self.seen and all(user.record.outcome for user in users):
+            plain = decode(self.seen[key])  # A date becomes its text, as it would after a resume.
+            if plain != dict.get(self.values, key):
+                put(self.values, key, plain)
+
+    def _compare(self, key: str, author: Author) -> None:
+        """Credit an author with whatever has changed under a key."""
+        author.write_back(key)
+        before = self.seen.get(key)
+        try:
+            now = encoded(self.values, key)
+            if now and now != before and is_too_deep([decode(now)]):
+                raise ValueError(key)
+        except ValueError:
+            author.unfit.append(key)
+            put(self.values, key, value_of(before))
+            return
+        if now != before:
+            change = Change(key, before, now)
+            author.changes.append(change)
+            self._unsaved.append((author, change))
+            if now is None:
+                del self.seen[key]
+            else:
+                self.seen[key] = now
+
+    def _store(self, keys: set[str]) -> None:
+        """Others' changes to these keys are part of the values, and are stored in their names."""
+        runs: list[tuple[Author, dict[str, bytes | None]]] = []
+        for author, change in self._unsaved:
+            if change.key in keys:
+                if not runs or runs[-1][0] is not author:
+                    runs.append((author, {}))
+                runs[-1][1][change.key] = change.after
+        self._unsaved = [(author, one) for author, one in self._unsaved if one.key not in keys]
+        for author, latest in runs:
+            fresh = {k: data for k, data in latest.items() if data != self._history.state.get(k)}
+            values = {key: decode(data) for key, data in fresh.items() if data is not None}
+            removed = tuple(key for key, data in fresh.items() if data is None)
+            if fresh:
+                self._record(StateChanged(values, removed, author.stage, path=author.record.path))

@@ -1,0 +1,1 @@
+"""A conversation as an application sees it: running it, following it and reading it back."""

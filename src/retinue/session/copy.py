@@ -1,0 +1,53 @@
+"""Copying a session to another store, so that no request can be approved in both."""
+
+from msgspec.structs import replace
+
+from retinue.errors import StoreError
+from retinue.events import Event, TurnStarted
+from retinue.journal import Cursor, Profile, acquire
+from retinue.journal.codec import encode
+from retinue.runtime.agent import Agent
+from retinue.runtime.history import History
+from retinue.session.session import Session
+from retinue.session.store import Store
+
+
+async def copy_session(session: str, source: Store, target: Store) -> bool:
+    """An unfinished one goes on in the target, and is then cancelled in the source.
+
+    Returns False if the target already has it, so it is safe to repeat.
+    """
+    lease, events = await acquire(source.journal, session, Profile(""), Cursor(), None)
+    if lease is None:
+        raise StoreError(f"Session {session} is running. Copy it once it is at rest.")
+    history = History()
+    history.extend(events)
+    status = "paused" if lease.grant.was_paused else history.status_if_stopped
+    try:
+        info = await source.info(session)
+        # It is no longer its pool's, whose workers use the old store.
+        origin = {key: value for key, value in info.origin.items() if key != "cluster"}
+        info = replace(info, status=status, origin=origin if origin.get("folder") else {})
+        copied = await target.journal.restore(info, list(map(encode, events)), lease.mail)
+        # One store can go by two names, and then it is this very lease that shows.
+        if not copied and (await target.info(session)).status == "running":
+            raise StoreError(
+                f"Session {session} runs in {target.location}. Is that the same store?"
+            )
+        if not copied and not _continues(await target.events(session), events, history):
+            raise StoreError(
+                f"{target.location} has another session {session}, or an older copy of it. "
+                "Delete one of the two."
+            )
+    except BaseException:
+        await lease.release(status, force=True)
+        raise
+    await Session(Agent(info.agent), id=session, store=source).cancel_under(lease, history)
+    return copied
+
+
+def _continues(copy: list[Event], original: list[Event], history: History) -> bool:
+    """A source that was cancelled after an earlier copy ends differently, in the same turn."""
+    kind = TurnStarted if history.status == "cancelled" else Event
+    theirs, ours = ([e for e in events if isinstance(e, kind)] for events in (copy, original))
+    return theirs[: len(ours)] == ours

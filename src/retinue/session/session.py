@@ -1,0 +1,309 @@
+"""The public `Session`: the kernel plus the default hooks."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from retinue.delegation.flows import call_for_value
+from retinue.delegation.transfer import Cast
+from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
+from retinue.events import Answer, Cancel, Event, Post, Request, Resume, Send
+from retinue.journal import Lease, Profile
+from retinue.messages import MAX_DEPTH, Json, Media, as_text, check_media, is_too_deep, well_formed
+from retinue.models import Model, Models
+from retinue.models.resolve import Choice
+from retinue.permissions.policy import parse_rules
+from retinue.runtime.agent import Agent
+from retinue.runtime.approvals import check_fit, open_request
+from retinue.runtime.driver import check_agent
+from retinue.runtime.edits import is_edit
+from retinue.runtime.history import History
+from retinue.runtime.hooks import Hook
+from retinue.runtime.limits import Limits
+from retinue.runtime.run import Listener, Setup
+from retinue.session.defaults import default_hooks
+from retinue.session.result import Result, pending_of, result_of, result_while_queued
+from retinue.session.runner import Runner
+from retinue.session.store import Label, Location, Store, label_text
+
+if TYPE_CHECKING:
+    from retinue.cluster import Cluster
+
+_DEFAULT_LIMITS = Limits()
+
+
+class Session[Output = str]:
+    """One conversation with an agent, kept in a store. At rest it holds nothing to close.
+
+    Args:
+        id: Reopens that session, or starts it.
+        store: A `Store`, or its location.
+        model: The main agent's model, in place of its own.
+        default_model: For a main agent that names none, or only a tier such as `sonnet`.
+        models: Aliases, such as `{"haiku": "ollama:qwen3"}`.
+        deps: The application's own objects, for tools. They are never stored.
+        owner: Stored when the session starts. Only the same owner, or none, can reopen it.
+        metadata: JSON data, stored when the session starts.
+        hooks: For every agent in the tree.
+        cluster: A pool whose workers run the session, with their own agent, model and hooks.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Output],
+        *,
+        id: str | None = None,
+        store: Store | Location = None,
+        model: Choice | None = None,
+        default_model: str | None = None,
+        models: Mapping[str, Choice] | None = None,
+        deps: Any = None,
+        owner: Label | None = None,
+        metadata: Json | None = None,
+        limits: Limits = _DEFAULT_LIMITS,
+        hooks: Sequence[Hook] = (),
+        cluster: Cluster | None = None,
+        origin: Json | None = None,
+    ) -> None:
+        if not isinstance(agent, Agent):
+            raise ConfigError(f"A session needs an Agent, not {agent!r}. A skill has `as_agent`.")
+        if id is not None and not (isinstance(id, str) and id.isprintable() and 0 < len(id) <= 200):
+            raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r}.")
+        self.agent, self.id = agent, id or _token()
+        self.store = store if isinstance(store, Store) else Store(store)
+        if cluster and not origin:  # So that the command line, too, can hand it to those workers.
+            origin = {"folder": "", "agent": agent.name, "cluster": msgspec.to_builtins(cluster)}
+        self._profile = Profile(
+            agent.name, label_text(owner, "owner"), _plain(metadata, "metadata"), origin or {}
+        )
+        self.cluster = cluster
+        if cluster:
+            cluster.journal(self.store)
+        self._listeners: list[Listener] = []
+        chosen = Models(models or {}, model or agent.model, default_model)
+        chain = default_hooks().plus(hooks)
+        self._setup = Setup(
+            self.id,
+            self.store.location,
+            deps,
+            limits,
+            chain,
+            chosen,
+            self._listeners,
+            call_for_value,
+        )
+        self._runner = Runner(agent, self.store, self._profile, self._setup)
+
+    @property
+    def origin(self) -> Json:
+        """How the command line can rebuild its agent; empty unless a project made it."""
+        return self._profile.origin
+
+    @property
+    def model(self) -> Model:
+        """The main agent's model. Raises `ConfigError` if it cannot be used."""
+        return self._setup.models.main
+
+    async def send(
+        self, prompt: str, media: Sequence[Media] = (), *, key: Label | None = None
+    ) -> Result[Output]:
+        """Give the agent a message, and return when the session is at rest.
+
+        A message whose `key` the session has had starts nothing, and gives the first one's result.
+        If it differs from the first, it raises `KeyReused`.
+        """
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise ConfigError(f"The prompt must be some text, not {prompt!r}.")
+        token = label_text(key, "key") or _token()
+        attached = _attachments(media)
+        if not self.cluster:
+            self._check_model()
+        if self.origin:  # The message replaces the origin, which an open request may still need.
+            with suppress(UnknownSession):
+                if (history := await self._runner.read()).pending:
+                    check_agent(history, self.agent.name, self.id)
+        return await self._advance(Send(token, well_formed(prompt), attached), token)
+
+    async def approve(
+        self,
+        request: str | None = None,
+        arguments: Json | None = None,
+        *,
+        always: bool | str = False,
+    ) -> Result[Output]:
+        """Let a call run, with other `arguments` if given. The id is optional if one is open.
+
+        With `always`, such calls need no approval for the rest of the session: those of the
+        request's own `grant`, or of the rules given.
+        """
+        edited = None if arguments is None else _plain(arguments, "arguments")
+        rules = parse_rules(always, False) if isinstance(always, str) else []
+        grant = tuple(well_formed(rule.text) for rule in rules)
+        if always is not True:
+            return await self._settle(request, Answer(_token(), "", "approve", "", edited, grant))
+        asked = open_request(await self._runner.read(), request, self.id)
+        answer = Answer(_token(), "", "approve", "", edited, always=True)
+        if not is_edit(answer, asked.arguments):  # Else the request's rules are for another call.
+            if not asked.grant:
+                raise InvalidAnswer(
+                    f"Request {asked.id} is of a kind that always asks. Approve it once."
+                )
+            answer = Answer(answer.token, "", "approve", "", edited, asked.grant)
+        return await self._settle(asked.id, answer)
+
+    async def deny(self, request: str | None = None, reason: str = "") -> Result[Output]:
+        return await self._settle(request, Answer(_token(), "", "deny", _text(reason or "")))
+
+    async def answer(
+        self, request: str | None, text: str, *, key: Label | None = None
+    ) -> Result[Output]:
+        """Answer a question, or supply the result of a call whose outcome is unknown.
+
+        `key` is stored as the answer's token, by which its sender can tell that it counted.
+        """
+        token = label_text(key, "key") or _token()
+        return await self._settle(request, Answer(token, "", "answer", _text(text)))
+
+    async def resume(self) -> Result[Output]:
+        """Go on after a crash, a suspend, a provider's failure or a limit that is now raised."""
+        return await self._advance(Resume())
+
+    async def cancel(self) -> Result[Output]:
+        """Stop the turn, wherever it runs, and any queued messages. The conversation is kept."""
+        return await self._advance(Cancel())
+
+    async def suspend(self) -> Result[Output]:
+        """Stop running in this process, once the effects in flight end. `resume` goes on."""
+        await self._runner.suspend()
+        return await self.result()
+
+    async def work(self) -> None:
+        """For a worker: do in this process whatever is left to do, and nothing new."""
+        suspends = self._runner.suspends
+        if (await self._runner.read()).open_turns:
+            self._check_model()  # A worker that lacks a key must not end a turn half done.
+        if suspends == self._runner.suspends:
+            await self._runner.advance(None, None)
+
+    async def cancel_under(self, lease: Lease, history: History) -> None:
+        """For whoever already holds the lease. It starts nothing."""
+        await self._runner.drive(lease, history, Cancel(), suspended=True)
+
+    async def stream(self, action: str | Awaitable[Result[Output]]) -> AsyncIterator[Event]:
+        """Send a message, and yield the whole tree's events until the session is at rest.
+
+        To stream anything else, pass that: `session.stream(session.approve())`. A stored event is
+        yielded once it is committed. Leaving the loop early suspends the session.
+        """
+        events: list[Event] = []
+        arrived = asyncio.Event()
+        last = 0
+
+        def listen(event: Event) -> None:
+            events.append(event)
+            arrived.set()
+
+        self._listeners.append(listen)
+        work = asyncio.ensure_future(self.send(action) if isinstance(action, str) else action)
+        work.add_done_callback(lambda _: arrived.set())
+        try:
+            while events or not work.done():
+                await arrived.wait()
+                arrived.clear()
+                batch, events = events, []
+                driver = self._runner.driver
+                lease = driver.run.lease if driver else None
+                for event in batch:
+                    if event.seq:
+                        if event.seq <= last:  # Another operation on this session saw it too.
+                            continue
+                        last = event.seq
+                        if lease and last > lease.committed:
+                            await lease.commit()
+                    yield event
+            work.result()
+        except GeneratorExit:
+            driver = self._runner.driver
+            if driver and driver.task is work:  # Not whatever has begun since.
+                driver.suspend()
+                await asyncio.wait([work])
+            raise
+        finally:
+            self._listeners.remove(listen)
+            if work.cancel():
+                await asyncio.wait([work])
+
+    async def result(self) -> Result[Output]:
+        """How the latest turn stands, without running anything."""
+        return self._result(await self._runner.read())
+
+    async def pending(self) -> list[Request]:
+        return pending_of(await self._runner.read())
+
+    async def state(self) -> Json:
+        return (await self._runner.read()).state_values()
+
+    async def events(self, after: int = 0) -> list[Event]:
+        await self._runner.check_identity()
+        return await self.store.events(self.id, after=after, owner=self._profile.owner)
+
+    def _check_model(self) -> None:
+        """A missing key is reported before anything is stored. A flow may need no model itself."""
+        if self.agent.kind == "agent":
+            name = self.model.name
+            if self._profile.origin:
+                self._profile.origin["chosen_model"] = name
+
+    async def _settle(self, request_id: str | None, answer: Answer) -> Result[Output]:
+        history = await self._runner.read()
+        request = open_request(history, request_id, self.id)
+        check_fit(request, answer)
+        if not self.cluster:
+            self._check_model()
+        answer = msgspec.structs.replace(answer, request=request.id)
+        return await self._advance(answer, history.calls[request.path].root.turn.message.token)
+
+    async def _advance(self, post: Post, token: str = "") -> Result[Output]:
+        """`token` names the turn whose result is wanted, if that is not the latest."""
+        return self._result(await self._runner.advance(post, self.cluster), token)
+
+    def _result(self, history: History, token: str = "") -> Result[Output]:
+        if token and token not in history.turns:
+            return result_while_queued(self.id, history)
+        turn, output = history.turns.get(token) or history.latest, self.agent.output
+        if turn and self.agent.transfers:  # The type is that of the agent that answered.
+            output = Cast.of(self.agent).agents.get(turn.agent, self.agent).output
+        return result_of(self.id, history, turn, output.load if output else None)
+
+
+def _token() -> str:
+    return os.urandom(6).hex()
+
+
+def _attachments(media: Sequence[Media]) -> tuple[Media, ...]:
+    given = (media,) if isinstance(media, Media | str | bytes) else tuple(media or ())
+    check_media(given)
+    return tuple(Media(well_formed(one.mime), bytes(one.data)) for one in given)
+
+
+def _text(value: Any) -> str:
+    """What an operator says is stored as text. A number or a map is spelt as JSON."""
+    return well_formed(
+        value if isinstance(value, str) else as_text(_plain({"": value}, "text")[""])
+    )
+
+
+def _plain(data: Json | None, what: str) -> Json:
+    try:
+        plain: Json = msgspec.json.decode(msgspec.json.encode(data), type=dict) if data else {}
+        if is_too_deep(plain):
+            raise RecursionError
+    except RecursionError:
+        raise ConfigError(f"The {what} may be nested {MAX_DEPTH} deep at most.") from None
+    except (TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise ConfigError(f"The {what} must be JSON data: {error}.") from None
+    return plain

@@ -1,0 +1,1 @@
+"""The workspace's tools, such as Read, Edit and Bash."""
