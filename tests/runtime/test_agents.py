@@ -166,7 +166,7 @@ async def test_waiting_parents_hold_no_request_slot():
     assert Counting.most == 2
 
 
-async def test_f11_f12_one_live_stream_from_which_the_tree_can_be_rebuilt():
+async def test_one_live_stream_from_which_the_tree_can_be_rebuilt():
     latch = Latch(read_only=True)
     leaf = scripted("leaf", ["early", call("hold")], "late", tools=[latch.tool])
     middle = scripted("mid", call("leaf", context="x"), echo, tools=[leaf])

@@ -74,7 +74,7 @@ async def test_a_crash_at_every_append(team, tmp_path, monkeypatch):
 @pytest.mark.timeout(400)
 async def test_a_real_kill_at_every_append_and_commit(tmp_path):
     clean, length = await clean_run(crashing.nested_team, tmp_path)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     for moment in itertools.count(1):
         store, effects = tmp_path / f"{moment}.sqlite", tmp_path / f"{moment}"
         command = [sys.executable, "-m", "support.crashing", store, effects, str(moment)]
@@ -116,7 +116,7 @@ async def crashed_in_third_tool(monkeypatch, **options):
         (lambda session: session.deny(reason="leave it"), [1, 2, 3], "may have taken effect"),
     ],
 )
-async def test_f27_an_unknown_outcome_is_the_operators_to_settle(monkeypatch, settle, runs, told):
+async def test_an_unknown_outcome_is_the_operators_to_settle(monkeypatch, settle, runs, told):
     session, log = await crashed_in_third_tool(monkeypatch)
     assert (await session.store.info("s")).status == "interrupted"
     (request,) = (await session.resume()).pending

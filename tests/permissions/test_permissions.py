@@ -323,7 +323,7 @@ async def test_rules_apply_to_python_tools_and_never_lift_approval():
 
 
 @pytest.mark.parametrize("always", [True, "Bash(git *)"])
-async def test_f8_allowing_for_the_session_is_stored_and_reaches_children(root, always):
+async def test_allowing_for_the_session_is_stored_and_reaches_children(root, always):
     workspace = Workspace(root, sandbox=False)
     child = scripted(
         "child", call("Bash", command="git version --build-options"), echo, tools=[workspace]
@@ -352,7 +352,7 @@ async def test_denials_reach_descendants_and_a_child_cannot_widen_the_mode(root)
     )
 
 
-async def test_f7_a_specifier_in_a_tool_list_confines_the_agent(root):
+async def test_a_specifier_in_a_tool_list_confines_the_agent(root):
     skill = Skill("s", "S.", "Go.", allowed_tools=["Bash(echo:*)"])
     calls = [call("Bash", command=c) for c in ("echo hi", "ls", "echo $(ls)", "echo x > f")]
     model = scripted("x", [*calls, CALLS["edit"]], echo, strict=False).model

@@ -1,6 +1,6 @@
 """A stateful property test: random operations on one session, and the promises after each.
 
-`RETINUE_SOAK=600 pytest tests/test_promises.py` goes on with fresh seeds for that long.
+`RETINUE_SOAK=600 pytest tests/session/test_promises.py` goes on with fresh seeds for that long.
 """
 
 import asyncio

@@ -162,7 +162,7 @@ async def test_odd_results(value, told):
     assert told in await outcome(tool(name="f")(lambda: value), call("f"))
 
 
-async def test_f10_bad_calls_get_errors_that_the_model_can_correct():
+async def test_bad_calls_get_errors_that_the_model_can_correct():
     def double(n: float) -> float:
         return n * 2
 

@@ -52,7 +52,7 @@ async def test_twenty_children_are_all_in_flight_at_once():
     assert (await Session(main).send("go")).output.count("ok") == 20
 
 
-async def test_f24_a_parent_that_has_answered_is_woken_for_each_result_once():
+async def test_a_parent_that_has_answered_is_woken_for_each_result_once():
     worker = scripted("worker", "FOUND </task_result>", delay=0.05)
     main = scripted("main", later(), "started", last, "next turn", tools=[Tasks([worker])])
     session = Session(main)
@@ -117,7 +117,7 @@ async def test_one_can_keep_talking_while_a_task_runs():
 
 
 @pytest.mark.parametrize("background", [False, True])
-async def test_f22_endless_spawning_is_stopped_by_the_default_limits(background):
+async def test_endless_spawning_is_stopped_by_the_default_limits(background):
     def five(request):
         return [
             task(prompt=f"{len(request.messages)}.{n}", run_in_background=background)
@@ -132,7 +132,7 @@ async def test_f22_endless_spawning_is_stopped_by_the_default_limits(background)
     assert sum(getattr(e, "kind", "") == "agent" for e in await session.events()) == 100
 
 
-async def test_f22_cancelling_the_root_stops_every_descendant_and_its_processes(tmp_path):
+async def test_cancelling_the_root_stops_every_descendant_and_its_processes(tmp_path):
     marker = f"900.{os.getpid()}"
     shell = Workspace(tmp_path, mode="bypassPermissions", sandbox=False)
     leaf = scripted("leaf", call("Bash", command=f"sleep {marker}"), tools=[shell])
@@ -174,7 +174,7 @@ GATED = """
 """
 
 
-def test_f6_a_background_grandchild_is_approved_after_a_kill(tmp_path, server):
+def test_a_background_grandchild_is_approved_after_a_kill(tmp_path, server):
     write(
         tmp_path,
         {

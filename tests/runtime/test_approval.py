@@ -27,7 +27,7 @@ async def paused(log, **options):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-async def test_f1_f5_f6_a_deep_call_is_approved_with_only_the_store_kept(streamed):
+async def test_a_deep_call_is_approved_with_only_the_store_kept(streamed):
     request = await paused(log := [])
     assert (request.kind, request.agent, request.tool) == ("approval", "inner", "pay")
     assert (request.arguments, request.path) == ({"price": 5}, "turn.1/outer.1/inner.1/pay.1")
@@ -42,7 +42,7 @@ async def test_f1_f5_f6_a_deep_call_is_approved_with_only_the_store_kept(streame
     assert len(session.agent.model.requests) == 1
 
 
-async def test_f2_deny_tells_the_child_the_reason():
+async def test_deny_tells_the_child_the_reason():
     await paused(log := [])
     result = await Session(nested(log), id="s").deny(reason="too dear")
     assert "denied" in result.output and "too dear" in result.output and log == []
@@ -51,7 +51,7 @@ async def test_f2_deny_tells_the_child_the_reason():
     ]
 
 
-async def test_f2_edited_arguments_are_validated_used_and_told():
+async def test_edited_arguments_are_validated_used_and_told():
     request = await paused(log := [])
     session = Session(nested(log), id="s")
     with pytest.raises(InvalidAnswer, match="price: Input should be a valid number"):
@@ -62,7 +62,7 @@ async def test_f2_edited_arguments_are_validated_used_and_told():
     assert 'changed the arguments to {"price":3}' in result.output
 
 
-async def test_f3_a_journal_that_lost_events_is_refused(tmp_path):
+async def test_a_journal_that_lost_events_is_refused(tmp_path):
     store = tmp_path / "runs.sqlite"
     await paused(log := [], store=store)
     with sqlite3.connect(store) as db:
@@ -92,7 +92,7 @@ async def test_a_wrong_or_second_answer_changes_nothing():
     assert log == [5]
 
 
-async def test_f28_siblings_go_on_and_are_not_run_again():
+async def test_siblings_go_on_and_are_not_run_again():
     log, counted = [], []
 
     async def count() -> None:

@@ -1,6 +1,6 @@
 """Journals that released versions wrote. Never rewrite one: for a new format, add another.
 
-To write one: `python tests/test_stored_journals.py tests/journals/format-N.sqlite`.
+To write one: `python tests/journal/test_stored_journals.py tests/journals/format-N.sqlite`.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from retinue import Agent, Session, Store, Tasks, tool
 from retinue.journal.sqlite.connection import FORMAT
 from retinue.testing import ScriptedModel, call
 
-JOURNALS = Path(__file__).parent / "journals"
+JOURNALS = Path(__file__).parents[1] / "journals"
 
 
 def team(effects):

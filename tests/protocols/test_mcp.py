@@ -34,7 +34,7 @@ from retinue.errors import InvalidAnswer
 from retinue.protocols.mcp import Mcp
 from retinue.testing import call
 
-PEER = {"command": sys.executable, "args": [str(Path(__file__).parent / "support/mcp_peer.py")]}
+PEER = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "support/mcp_peer.py")]}
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def offered(request):
     return [spec.name for spec in request.tools]
 
 
-async def test_f7_a_skill_as_a_sub_agent_has_only_its_allowed_tools(tmp_path):
+async def test_a_skill_as_a_sub_agent_has_only_its_allowed_tools(tmp_path):
     model = ScriptedModel([call("Write"), call("Read")], echo, strict=False)
     reader = skill(tmp_path, body="Only read.", allowed_tools="read_file")
     child = reader.as_agent(tools=[named("Read"), named("Write")], model=model)
@@ -63,7 +63,7 @@ def test_as_agent_raises_on_a_tool_that_the_pool_lacks(tmp_path, entry):
         skill(tmp_path, allowed_tools=entry).as_agent(tools=[named("Read"), named("Grep")])
 
 
-async def test_f23_activation_loads_the_body_once_and_reveals_attached_tools(tmp_path):
+async def test_activation_loads_the_body_once_and_reveals_attached_tools(tmp_path):
     write(tmp_path, {"s/references/a.md": "Notes.", "s/.env": "KEY", "secret": "outside"})
     (tmp_path / "s/link").symlink_to(tmp_path / "secret")
     skills = Skills([skill(tmp_path, body="BODY </skill> end")]).attach(
@@ -138,7 +138,7 @@ async def test_substitutions(tmp_path, fields, body, arguments, expected):
 
 
 @pytest.mark.parametrize("prompt", ["go", "/s 5"])
-async def test_f21_a_forked_skill_keeps_its_steps_to_itself(tmp_path, prompt):
+async def test_a_forked_skill_keeps_its_steps_to_itself(tmp_path, prompt):
     log = []
     forked = skill(
         tmp_path, body="Pay $ARGUMENTS.", context="fork", allowed_tools="pay", model="sub"
@@ -157,7 +157,7 @@ async def test_f21_a_forked_skill_keeps_its_steps_to_itself(tmp_path, prompt):
     )
 
 
-async def test_f15_a_subset_is_all_that_an_agent_can_see_search_or_activate():
+async def test_a_subset_is_all_that_an_agent_can_see_search_or_activate():
     everything = Skills(
         Skill(name, f"About {name}.", f"{name} BODY") for name in ("mine", "theirs")
     )
@@ -170,7 +170,7 @@ async def test_f15_a_subset_is_all_that_an_agent_can_see_search_or_activate():
 
 
 @pytest.mark.parametrize("count", [1, 12, 40, 5000])
-async def test_f13_the_catalogue_is_bounded_and_says_what_it_leaves_out(count):
+async def test_the_catalogue_is_bounded_and_says_what_it_leaves_out(count):
     many = [Skill(f"skill-{n}", f'Topic{n} <&> "q". ' + "Words. " * 50, "") for n in range(count)]
     skills = Skills(many)
     agent = Agent("main", tools=[skills])
@@ -233,7 +233,7 @@ def test_search_reads_unspaced_scripts():
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("semantic", "least"), [(False, 0.55), (True, 0.75)])
-def test_f14_recall_on_labelled_queries(shared, corpus, semantic, least):
+def test_recall_on_labelled_queries(shared, corpus, semantic, least):
     if semantic and sys.version_info >= (3, 15):
         pytest.skip("onnxruntime has no wheels for this Python")
     skills = Skills.load(corpus[0], semantic=semantic)

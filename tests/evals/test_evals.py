@@ -111,7 +111,7 @@ def test_a_named_write_cannot_leave_its_scratch_workspace(tmp_path, server):
     assert not (tmp_path / "real").exists()
 
 
-def test_f16_a_useless_description_scores_below_a_good_one(tmp_path, server):
+def test_a_useless_description_scores_below_a_good_one(tmp_path, server):
     def by_description(seen):
         """Stands for a model: it picks the skill whose line shares a long word with the request."""
         asked = set(re.findall(r"\w{6,}", json.dumps(seen.body["messages"][1]["content"])))

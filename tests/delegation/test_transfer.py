@@ -18,7 +18,7 @@ from retinue.testing import ScriptedModel, call
         ("stay", ["expert 1", "expert 2"]),
     ],
 )
-async def test_f17_who_speaks_next_survives_a_restart(policy, answers):
+async def test_who_speaks_next_survives_a_restart(policy, answers):
     def team():
         expert = scripted("expert", "expert 1", "expert 2", after_turn=policy)
         return scripted("root", transfer("expert"), "root 1", "root 2", transfers=[expert])
@@ -47,7 +47,7 @@ async def test_the_target_sees_the_conversation_as_data_and_each_prefix_only_gro
     assert "only the first transfer" in one.messages[4].text
 
 
-async def test_f18_a_deep_specialist_reaches_another_branch_and_ping_pong_is_capped():
+async def test_a_deep_specialist_reaches_another_branch_and_ping_pong_is_capped():
     c = scripted("c", "c here", transfer("b"), after_turn="stay")
     b = scripted("b", transfer("c"), transfer("a"), after_turn="stay", transfers=[c])
     session = Session(scripted("root", transfer("b"), transfers=[scripted("a", "a here"), b]))
@@ -58,7 +58,7 @@ async def test_f18_a_deep_specialist_reaches_another_branch_and_ping_pong_is_cap
     assert (result.status, "limit: transfers" in result.error) == ("limited", True)
 
 
-async def test_f4_a_specialists_own_gated_tool_is_approved_after_a_restart():
+async def test_a_specialists_own_gated_tool_is_approved_after_a_restart():
     def team():
         expert = scripted("expert", call("pay", price=1), "7", tools=[payer(log)], output=int)
         return scripted("root", transfer("expert"), transfers=[expert])

@@ -66,7 +66,7 @@ def test_the_check_against_sdk_types_can_fail(api):
 
 
 @every_api
-async def test_f26_the_examples_pass_with_a_pause_and_a_restart(tmp_path, server, model):
+async def test_the_examples_pass_with_a_pause_and_a_restart(tmp_path, server, model):
     def reopened(folder):
         hooks = [Permissions(ask="Task(test-reviewer) searcher")]
         return Project(folder, trust=True).session(id=folder.name, model=model, hooks=hooks)
@@ -432,7 +432,7 @@ async def test_a_fallback_list(server):
     ],
 )
 def test_rule_11_routes_names_only_to_providers_that_the_user_chose(server, main, named, expected):
-    models = choice.Models({"mine": OPENAI}, main, None)
+    models = resolve.Models({"mine": OPENAI}, main, None)
     assert models.resolve(named, lambda: models.main).name == expected
 
 

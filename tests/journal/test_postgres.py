@@ -12,10 +12,10 @@ from pathlib import Path
 import psycopg
 import pytest
 import services
+from journal.test_stored_journals import JOURNALS, team
 from support import crashing
 from support.agents import Latch, echo, payer, scripted
 from support.folders import PURCHASE, cli, cli_json, example, ledger
-from test_stored_journals import JOURNALS, team
 
 from retinue import Session, Store, TextDelta
 from retinue.errors import AlreadyAnswered, LeaseLost, StoreError, UnknownSession
@@ -101,7 +101,9 @@ async def test_a_lapsed_holder_stores_nothing_and_starts_not_even_a_read(databas
 
 async def test_a_killed_holders_lease_is_free_at_once(database, tmp_path):
     command = [sys.executable, "-m", "support.crashing", database, tmp_path / "effects", "20"]
-    killed = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)})
+    killed = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    )
     assert killed.returncode == -signal.SIGKILL
     await asyncio.sleep(0.2)
     assert (await Store(database).info("s")).status == "interrupted"

@@ -65,7 +65,7 @@ QUIRKS = {
 
 
 @pytest.mark.parametrize("quirk", QUIRKS)
-async def test_f9_three_streamed_calls_stay_three(server, quirk):
+async def test_three_streamed_calls_stay_three(server, quirk):
     server.scripts[""] = [Raw(sse(*QUIRKS[quirk], "[DONE]")), lambda seen: "".join(seen.results)]
     assert (await Session(Agent("main", tools=[say])).send("go")).output == "abc"
 
@@ -157,7 +157,7 @@ async def test_the_vendors_key_does_not_follow_a_url_from_code(server, monkeypat
     assert "Authorization" not in server.requests[0].headers
 
 
-async def test_f26_reasoning_goes_back_after_a_restart_to_its_own_model_only(server):
+async def test_reasoning_goes_back_after_a_restart_to_its_own_model_only(server):
     details = [
         {"type": "reasoning.text", "index": 0} | p for p in ({"text": "a"}, {"signature": "s"})
     ]

@@ -12,7 +12,7 @@ from retinue.definitions import read_body, read_definition
 from retinue.definitions.strict import departures
 from retinue.definitions.tool_lists import as_list
 
-QUIRKS = Path(__file__).with_name("quirks")
+QUIRKS = Path(__file__).parents[1] / "quirks"
 EXPECTED = json.loads((QUIRKS / "expected.json").read_text())
 
 
@@ -69,7 +69,7 @@ def test_a_file_as_people_type_it_reads_as_a_clean_one(read, way):
 @pytest.mark.parametrize("wrap", ["", "\ufeff"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 @pytest.mark.parametrize("value", [">\n  a: b\n  c", "|-\n  a\n\n  b", "a\n  b", '"a\n  b\\n"'])
-def test_f19_long_descriptions_read_as_yaml_does(read, wrap, end, value):
+def test_long_descriptions_read_as_yaml_does(read, wrap, end, value):
     header = f"description: {value}\nmodel: x\n"
     found = read(f"{wrap}---\n{header}---\n".replace("\n", end))
     assert found.description == yaml.safe_load(header)["description"].strip()
@@ -79,7 +79,7 @@ def test_f19_long_descriptions_read_as_yaml_does(read, wrap, end, value):
     "slip",
     ["Use when: asked", '"open', "[open", "{a: b", "*star", "@at", "a\nstray line", "`x`: y"],
 )
-def test_f20_a_slip_in_one_field_does_not_lose_a_restriction(read, slip):
+def test_a_slip_in_one_field_does_not_lose_a_restriction(read, slip):
     found = read(f"---\ndescription: {slip}\ndisable-model-invocation: Yes\ntools: Read\n---\n")
     assert (found.flag("disable-model-invocation"), found.tools) == (True, ["Read"])
 

@@ -49,7 +49,7 @@ class Reader(Model):
 
 
 @pytest.mark.parametrize("declared", [True, False])
-async def test_f29_skills_the_catalogue_todos_and_open_tasks_survive_compaction(tmp_path, declared):
+async def test_skills_the_catalogue_todos_and_open_tasks_survive_compaction(tmp_path, declared):
     latch, seen = Latch(), []
     first = [
         call("activate_skill", skill_name="style"),

@@ -26,7 +26,7 @@ async def held(*later, **options):
     return session, latch, running
 
 
-async def test_f25_cancel_reaches_every_call_and_the_conversation_goes_on():
+async def test_cancel_reaches_every_call_and_the_conversation_goes_on():
     session, _, running = await held("next")
     assert (await Session(session.agent, id=session.id).cancel()).status == "cancelled"
     assert (await running).status == (await session.resume()).status == "cancelled"

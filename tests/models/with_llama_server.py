@@ -1,4 +1,4 @@
-"""Against a server that we did not write: `python tests/with_llama_server.py MODEL.gguf`.
+"""Against a server that we did not write: `python tests/models/with_llama_server.py MODEL.gguf`.
 
 It needs `llama-server` on PATH (conda-forge's llama.cpp) and any small chat model.
 """
