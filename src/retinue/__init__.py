@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from retinue.events import Request as Request
     from retinue.events import TextDelta as TextDelta
     from retinue.messages import Media as Media
+    from retinue.messages import Reply as Reply
+    from retinue.models import Model as Model
+    from retinue.models import ModelRequest as ModelRequest
     from retinue.permissions import Permissions as Permissions
     from retinue.runtime.agent import Agent as Agent
     from retinue.runtime.context import Context as Context
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
     from retinue.runtime.hooks import Hook as Hook
     from retinue.runtime.limits import Limits as Limits
     from retinue.runtime.tool import Call as Call
+    from retinue.runtime.tool import Tool as Tool
+    from retinue.runtime.tool import Toolset as Toolset
     from retinue.session.result import Result as Result
     from retinue.session.session import Session as Session
     from retinue.session.store import Store as Store
@@ -45,7 +50,8 @@ else:
         "delegation.tasks": "Tasks",
         "errors": "RetinueError ToolError",
         "events": "Event Outcome Request TextDelta",
-        "messages": "Media",
+        "messages": "Media Reply",
+        "models": "Model ModelRequest",
         "permissions": "Permissions",
         "session.result": "Result",
         "runtime.agent": "Agent",
@@ -53,7 +59,7 @@ else:
         "runtime.functions": "tool",
         "runtime.hooks": "Hook",
         "runtime.limits": "Limits",
-        "runtime.tool": "Call",
+        "runtime.tool": "Call Tool Toolset",
         "session.session": "Session",
         "skills": "Skill Skills",
         "session.store": "Store",

@@ -1,7 +1,9 @@
 """The HTTP API of `retinue serve`, and a service of one's own."""
 
+import asyncio
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
+import uvicorn
 from services import free_port
 from support.folders import (
     PAYMENT,
@@ -24,6 +27,9 @@ from support.folders import (
 from support.listeners import BEARER, TOKEN, listening
 from support.server import Raw
 
+from retinue.project import Project
+from retinue.server.api import api
+from retinue.server.site import Site
 from retinue.testing import call
 
 
@@ -244,3 +250,20 @@ def test_the_webapp_keeps_two_users_apart_over_two_processes(tmp_path, server, m
         wait_until(lambda: one.get(path, headers=a).json()["output"])
         assert len(wait_until(lambda: two.get("/inbox", headers=b).json())) == 1
     assert ledger(folder) == [{"product": "desk lamp", "iban": "IBAN-a"}]
+
+
+async def test_a_quiet_stream_is_kept_alive(shop, monkeypatch):
+    monkeypatch.setattr("retinue.server.api.KEEP_ALIVE", 0.05)
+    site = Site(Project(shop, trust=True))
+    await site.new("s").send("Buy")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(api(site), log_level="error"))
+        serving = asyncio.create_task(server.serve([listener]))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api/sessions/s/events"
+        async with asyncio.timeout(10), httpx.AsyncClient() as http, http.stream("GET", url) as got:
+            async for line in got.aiter_lines():
+                if line.startswith(": ping"):
+                    break
+        server.should_exit = True
+        await serving
+    assert line.startswith(": ping")

@@ -22,12 +22,15 @@ from retinue.session.session import Session
 with needs("server"):
     from fastapi import FastAPI, Header, HTTPException, Query, Request
     from fastapi.exceptions import RequestValidationError
-    from fastapi.responses import Response, StreamingResponse
+    from fastapi.responses import Response
     from pydantic import BaseModel
+    from sse_starlette import EventSourceResponse, ServerSentEvent
     from starlette.convertors import Convertor, register_url_convertor
     from starlette.types import ASGIApp, Receive, Scope, Send
 
 MAX_STREAMS = 1000
+KEEP_ALIVE = 15.0
+"""Seconds between the comments that keep a proxy from closing a quiet stream."""
 SESSIONS = "/api/sessions/"
 SESSION = SESSIONS + "{id:retinue_session}"
 Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=200)]
@@ -226,14 +229,14 @@ def _add_views(app: FastAPI, site: Site) -> None:
 def _add_stream(app: FastAPI, site: Site) -> None:
     streams = 0
 
-    async def frames(id: str, after: int) -> AsyncIterator[bytes]:
+    async def frames(id: str, after: int) -> AsyncIterator[ServerSentEvent]:
         nonlocal streams
         streams += 1
         try:
-            yield b": open\n\n"
+            yield ServerSentEvent(comment="open", sep="\n")
             async for event in site.host.events(id, after=after):
-                place = b"id: %d\n" % event.seq if event.seq else b""
-                yield b"%sdata: %s\n\n" % (place, msgspec.json.encode(event))
+                data = msgspec.json.encode(event).decode()
+                yield ServerSentEvent(data, id=str(event.seq) if event.seq else None, sep="\n")
         finally:
             streams -= 1
 
@@ -243,4 +246,4 @@ def _add_stream(app: FastAPI, site: Site) -> None:
         await site.info(id)
         if streams >= MAX_STREAMS:
             raise HTTPException(429, f"{MAX_STREAMS} streams are open. Close one.")
-        return StreamingResponse(frames(id, after), media_type="text/event-stream")
+        return EventSourceResponse(frames(id, after), ping=KEEP_ALIVE, sep="\n")

@@ -22,7 +22,7 @@ from retinue.runtime.hooks import Hook, NextRequest
 from retinue.runtime.tool import Tool, Toolset
 from retinue.workspace.git import git, refuse_filters
 from retinue.workspace.places import Places
-from retinue.workspace.sandbox.policy import Sandbox
+from retinue.workspace.sandbox.plan import Sandbox
 from retinue.workspace.tools.base import WorkspaceTool
 from retinue.workspace.tools.commands import Bash, BashOutput, KillShell
 from retinue.workspace.tools.planning import AskUserQuestion, TodoWrite

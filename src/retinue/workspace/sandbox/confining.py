@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from retinue.definitions.discovery import is_inside
-from retinue.workspace.sandbox.policy import EMPTIED, Plan, home_folders
+from retinue.workspace.sandbox.plan import EMPTIED, Plan, home_folders
 
 _SYSTEM_CALLS = {"x86_64": (0xC000003E, 41, 53), "aarch64": (0xC00000B7, 198, 199)}
 """For each machine: its audit number, `socket` and `socketpair`."""

@@ -16,6 +16,7 @@ from retinue.runtime.functions import in_thread
 from retinue.runtime.run import at_cancel
 from retinue.workspace.sandbox import confining
 from retinue.workspace.sandbox.environment import clean_environment
+from retinue.workspace.sandbox.plan import plan_for
 from retinue.workspace.sandbox.processes import Process
 from retinue.workspace.sandbox.tripwire import Tripwire
 from retinue.workspace.tools.base import WorkspaceTool, optional
@@ -98,7 +99,7 @@ class Bash(WorkspaceTool):
             for rule in (*policy.deny, *policy.ask)
             if rule.specifier and rule.name in ("Read", "Edit", "Write")
         ]
-        plan = await in_thread(lambda: policy.plan_for(places, rules))
+        plan = await in_thread(lambda: plan_for(places, rules))
         tripwire = Tripwire(plan.read_only, places.agent_files)
         prefix, descriptors = confining.wrap(plan, settings.network, places.root)
         environment |= {"TMPDIR": "/tmp", "XDG_CACHE_HOME": "/tmp/cache"}
