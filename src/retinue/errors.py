@@ -100,6 +100,10 @@ class CallFailed(ToolError):
         self.status = status
 
 
+class Diverged(BaseException):
+    """A flow took another course on resume. It is no `Exception`, so the flow cannot catch it."""
+
+
 def install_hint(extra: str) -> str:
     return f'run `pip install ".[{extra}]"` in a checkout of retinue'
 

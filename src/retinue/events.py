@@ -266,21 +266,35 @@ class Granted(Event):
     """And for the rest of the session."""
 
 
+class Edit(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A change to the state. Its path is a key of the state, and then keys and indexes within."""
+
+    action: Literal["set", "delete", "extend", "splice"]
+    """`extend` adds to a list or a string. `splice` replaces `count` items of a list."""
+    path: tuple[str | int, ...]
+    value: Any = None
+    count: int = 0
+
+
+class StateChanged(Event):
+    """The state was changed. Format 1 has `values` and `removed` in place of `edits`."""
+
+    values: Json = {}
+    removed: tuple[str, ...] = ()
+    edits: tuple[Edit, ...] = ()
+    stage: str = ""
+    """Which of its call's code made the change, if that code runs again on resume."""
+
+
 class StateRead(Event):
     """What a flow saw change in the state, so that it sees the same when it runs again."""
 
     position: str
     values: Json = {}
     removed: tuple[str, ...] = ()
-    news: dict[str, Json] = {}
+    edits: tuple[Edit, ...] = ()
+    news: dict[str, tuple[Edit, ...]] = {}
     """What it saw change since its last read, by the count and the key of the use that saw it."""
-
-
-class StateChanged(Event):
-    values: Json
-    removed: tuple[str, ...] = ()
-    stage: str = ""
-    """Which of its call's code made the change, if that code runs again on resume."""
 
 
 class TextDelta(Event):

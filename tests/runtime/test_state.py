@@ -14,12 +14,16 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.json import decode, encode
 from support.agents import Latch, echo, payer, scripted
 
 from retinue import Callbacks, Context, Hook, Session, flow, tool
 from retinue.callbacks import refuse
 from retinue.errors import InvalidAnswer
-from retinue.events import CallFinished
+from retinue.events import CallFinished, Edit
+from retinue.runtime.history.edits import edited, edits_between
 from retinue.testing import call
 
 DAY = date(2020, 1, 2)
@@ -466,3 +470,46 @@ async def test_changes_count_once_wherever_calls_are_cut_off(seed):
         values.get("items", []).sort()
         values.get("groups", {"all": []})["all"].sort()
     assert state == expected
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 3) | st.sampled_from(["", 'a"\\', "é" * 120]),
+    lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.sampled_from("abc"), inner),
+)
+
+
+@given(st.lists(JSON, min_size=2, max_size=5), st.data())
+@settings(max_examples=300, derandomize=True, deadline=None)
+def test_edits_turn_any_value_into_any_other(parts, data):
+    def variant():
+        items = data.draw(st.lists(st.sampled_from(parts), max_size=6))
+        text = "x" * 300 + data.draw(st.sampled_from(["", "\\", '"', "é"]))
+        return encode({"pad": text, "items": [text, *items], "queue": [*items, text]})
+
+    before, after = variant(), variant()
+    edits = decode(encode(edits_between("k", before, after)), type=list[Edit])
+    assert edited({"k": before}, edits).get("k", before) == after
+
+
+@pytest.mark.parametrize("in_flow", [False, True])
+async def test_adding_to_a_list_does_not_store_the_list_again(in_flow):
+    @tool(idempotent=True)
+    async def add(ctx: Context, n: int) -> None:
+        log = ctx.state.setdefault("log", {"count": 0, "lines": []})
+        log["count"] += 1
+        log["lines"].append({"n": n, "text": "x" * 100})
+
+    @flow
+    async def job(ctx: Context, task: str) -> int:
+        ctx.state.get("log")
+        for n in range(200):
+            await ctx.call(add, n=n)
+        await ctx.ask("Go on?")
+        return len(ctx.state["log"]["lines"])
+
+    agent = scripted("main", *(call("add", n=n) for n in range(200)), "end", tools=[add])
+    await Session(job if in_flow else agent, id="s").send("go")
+    session = Session(job if in_flow else agent, id="s")
+    assert not in_flow or (await session.answer(None, "yes")).output == 200
+    assert [line["n"] for line in (await session.state())["log"]["lines"]] == list(range(200))
+    assert len(encode(await session.events())) < 200 * 1500

@@ -6,14 +6,13 @@ from contextlib import suppress
 from typing import Any, overload
 
 from retinue.delegation.registry import Assignment
-from retinue.errors import CallFailed, ConfigError, ToolError
+from retinue.errors import CallFailed, ConfigError, Diverged, ToolError
 from retinue.events import Outcome
 from retinue.messages import Json, as_text, json_object
 from retinue.runtime.agent import Agent
 from retinue.runtime.calls import enter, place_call
 from retinue.runtime.context import Context
 from retinue.runtime.functions import as_tool, outcome_of
-from retinue.runtime.settling import Diverged
 from retinue.runtime.signatures import read_docstring, read_signature, return_type
 from retinue.runtime.tool import Call, Tool
 

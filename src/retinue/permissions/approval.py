@@ -18,7 +18,7 @@ from retinue.permissions.policy import ALLOW, Policy, Verdict, strictest
 from retinue.permissions.rules import Access, path_specifier
 from retinue.runtime.calls import outcome_by_word
 from retinue.runtime.context import Context
-from retinue.runtime.edits import Edited, is_edit
+from retinue.runtime.edited_calls import Edited, is_edit
 from retinue.runtime.hooks import Hook, NextCall, NextRequest
 from retinue.runtime.signatures import signature_of
 from retinue.runtime.tool import Call

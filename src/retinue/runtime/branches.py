@@ -1,13 +1,13 @@
 """Python that makes calls runs again from the top on resume. A branch keeps its place."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from msgspec.json import decode, encode
-
-from retinue.events import StateRead
-from retinue.messages import Json
+from retinue.errors import Diverged
+from retinue.events import Edit, StateRead
+from retinue.runtime.history.edits import edited, edits_between, edits_in
 from retinue.runtime.history.folds import flow_stage
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.run import Activity, Run
@@ -66,17 +66,15 @@ class FlowState:
         if read is None:
             self.store_changes()
             own, shared = self._seen, run.history.state
-            values = {key: decode(shared[key]) for key in shared if shared[key] != own.get(key)}
-            removed = tuple(key for key in own if own[key] and key not in shared)
-            read = StateRead(self._position, values, removed, self._news, path=branch.record.path)
+            edits: tuple[Edit, ...] = ()
+            for key in own | shared:
+                edits += edits_between(key, own.get(key), shared.get(key))
+            read = StateRead(self._position, edits=edits, news=self._news, path=branch.record.path)
             if branch.stalled:
                 branch.tentative = read
             else:
                 run.record(read)
-        else:
-            self._seen.update({key: encoded(self.values, key) for key in self._used})
-        for key in (*read.values, *read.removed):
-            self._take_in(key, read.values)
+        self._take_in(edits_in(read))
         self._advance()
 
     def store_changes(self) -> None:
@@ -94,7 +92,7 @@ class FlowState:
         self._replayed = self._run.history.reads.get((self._branch.record.path, self._position))
         self._author: Copier | None = None
         self._uses: Counter[str] = Counter()
-        self._news: dict[str, Json] = {}
+        self._news: dict[str, tuple[Edit, ...]] = {}
 
     def _begin(self) -> Copier:
         if self._author is None:
@@ -112,13 +110,22 @@ class FlowState:
         use = f"{self._uses[key]} {key}"
         if self._replayed:
             if use in self._replayed.news:
-                self._take_in(key, self._replayed.news[use])
-        elif self._begin().refresh(key):
-            data = self._seen[key]
-            self._news[use] = {key: decode(data)} if data else {}
+                self._take_in(self._replayed.news[use])
+        elif edits := self._begin().refresh(key):
+            self._news[use] = edits
 
-    def _take_in(self, key: str, values: Json) -> None:
-        take_in(self.values, self._seen, key, encode(values[key]) if key in values else None)
+    def _take_in(self, edits: Sequence[Edit]) -> None:
+        if self._replayed:  # The changes that it has made again are already stored.
+            self._seen.update({key: encoded(self.values, key) for key in self._used})
+        try:
+            changed = edited(self._seen, edits)
+        except LookupError, ValueError:
+            raise Diverged(
+                f"{self._branch.record.tool} took another course when it ran again: it put other "
+                "values in the state. Get times and random values through a tool."
+            ) from None
+        for key, data in changed.items():
+            take_in(self.values, self._seen, key, data)
 
 
 current_branch: ContextVar[Branch | None] = ContextVar("branch", default=None)

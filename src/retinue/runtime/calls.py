@@ -6,15 +6,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from retinue.errors import LimitReached, ToolError
+from retinue.errors import Diverged, LimitReached, ToolError
 from retinue.events import Answer, CallMade, CallStarted, Outcome
 from retinue.messages import Json, as_text, json_copy
 from retinue.runtime.context import Context
-from retinue.runtime.edits import through_hooks
+from retinue.runtime.edited_calls import through_hooks
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.names import legal_name
 from retinue.runtime.run import Stalled
-from retinue.runtime.settling import Diverged, is_cancellation, settle
+from retinue.runtime.settling import is_cancellation, settle
 from retinue.runtime.tool import Call, Tool
 
 MAX_NESTING = 40

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from retinue.errors import (
     ConfigError,
+    Diverged,
     LimitReached,
     ModelError,
     RetinueError,
@@ -22,10 +23,6 @@ from retinue.runtime.history.records import CallRecord
 from retinue.runtime.masking import log_failure, masked
 from retinue.runtime.overflow import fit
 from retinue.runtime.run import Stalled
-
-
-class Diverged(BaseException):
-    """A flow took another course on resume. It is no `Exception`, so the flow cannot catch it."""
 
 
 async def settle(ctx: Context, work: Awaitable[Outcome]) -> Outcome:

@@ -20,7 +20,7 @@ from retinue.permissions.policy import parse_rules
 from retinue.runtime.agent import Agent
 from retinue.runtime.approvals import check_fit, open_request
 from retinue.runtime.driver import check_agent
-from retinue.runtime.edits import is_edit
+from retinue.runtime.edited_calls import is_edit
 from retinue.runtime.history import History
 from retinue.runtime.hooks import Hook
 from retinue.runtime.limits import Limits

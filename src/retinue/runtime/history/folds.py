@@ -4,11 +4,10 @@ from annotationlib import Format, get_annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from msgspec.json import encode
-
 from retinue import events
 from retinue.events import Event, Outcome, Send
 from retinue.messages import Json, Reply, Usage, UserMessage, json_object
+from retinue.runtime.history.edits import edited, edits_in
 from retinue.runtime.history.records import Asking, CallRecord, Change, Progress, Thread, Turn
 from retinue.runtime.history.transcript import result_message, unsigned, with_texts
 from retinue.runtime.names import legal_name
@@ -387,8 +386,8 @@ def _state_read(history: History, event: events.StateRead) -> None:
 @_fold
 def _state_changed(history: History, event: events.StateChanged) -> None:
     state = history.state
-    changes = [Change(key, state.get(key), encode(value)) for key, value in event.values.items()]
-    changes += [Change(key, state[key], None) for key in event.removed]
+    changed = edited(state, edits_in(event))
+    changes = [Change(key, state.get(key), after) for key, after in changed.items()]
     for key, _, after in changes:
         if after is None:
             del state[key]

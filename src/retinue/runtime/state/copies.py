@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from retinue.errors import ToolError
+from retinue.events import Edit
 from retinue.messages import Json
+from retinue.runtime.history.edits import edits_between
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.state.merging import (
     by_key,
@@ -70,23 +72,20 @@ class Copier(Author):
                     self.refresh(key)
         return self._copy
 
-    def refresh(self, key: str) -> bool:
-        """Get a key ready for use. True if its value in the copy has been replaced."""
+    def refresh(self, key: str) -> tuple[Edit, ...]:
+        """Get a key ready for use, and return what that has changed in the copy."""
         with self.state.lock:
-            is_stale = self.state.hold(key, self)
+            is_stale, edits = self.state.hold(key, self), tuple[Edit, ...]()
             if changes := self._earlier.pop(key, None):
                 self._rewound[key] = net_effect(changes)
-                take_in(self._copy, self._seen, key, changes[0].before)
+                edits += self._take_in(key, changes[0].before)
             if key in self._rewound:
                 # A key that it had made stays rewound until its defaults are there again.
                 is_stale = not self._is_repeat and key in dict.keys(self._copy)
             if is_stale:
                 self._merge(key)
-                latest = encoded(self.state.values, key)
-                if latest != self._seen.get(key):
-                    take_in(self._copy, self._seen, key, latest)
-                    return True
-            return bool(changes)
+                edits += self._take_in(key, encoded(self.state.values, key))
+            return edits
 
     def write_back(self, key: str) -> None:
         with suppress(ToolError):  # Raised when it saves, and not in others' code.
@@ -104,6 +103,11 @@ class Copier(Author):
             self._earlier.clear()
             self._merge_all()
             super().take_back()
+
+    def _take_in(self, key: str, data: bytes | None) -> tuple[Edit, ...]:
+        if edits := edits_between(key, self._seen.get(key), data):
+            take_in(self._copy, self._seen, key, data)
+        return edits
 
     def _merge_all(self) -> None:
         for key in list(self.keys):

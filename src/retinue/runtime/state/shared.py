@@ -13,9 +13,10 @@ from contextvars import ContextVar
 from msgspec.json import decode
 
 from retinue.errors import ToolError
-from retinue.events import StateChanged
+from retinue.events import Edit, StateChanged
 from retinue.messages import Json, is_too_deep
 from retinue.runtime.history import History
+from retinue.runtime.history.edits import edits_between
 from retinue.runtime.history.records import CallRecord, Change
 from retinue.runtime.state.merging import (
     by_key,
@@ -193,8 +194,8 @@ class State:
                 runs[-1][1][change.key] = change.after
         self._unsaved = [(author, one) for author, one in self._unsaved if one.key not in keys]
         for author, latest in runs:
-            fresh = {k: data for k, data in latest.items() if data != self._history.state.get(k)}
-            values = {key: decode(data) for key, data in fresh.items() if data is not None}
-            removed = tuple(key for key, data in fresh.items() if data is None)
-            if fresh:
-                self._record(StateChanged(values, removed, author.stage, path=author.record.path))
+            edits: tuple[Edit, ...] = ()
+            for key, data in latest.items():
+                edits += edits_between(key, self._history.state.get(key), data)
+            if edits:
+                self._record(StateChanged(edits=edits, stage=author.stage, path=author.record.path))
