@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -6,7 +7,7 @@ from support.agents import echo, payer, scripted
 from support.folders import cli, cli_json, example, markdown, write
 
 from retinue import Context, Session, Tasks, flow, loop, parallel, sequence, tool
-from retinue.errors import CallFailed
+from retinue.errors import CallFailed, InvalidAnswer
 from retinue.testing import call
 
 
@@ -89,8 +90,9 @@ async def test_a_flow_that_takes_another_course_stops_with_a_clear_error(second)
                 await ctx.call(pay, price=99)
 
     await Session(job, id="s").send("go")
-    result = await Session(job, id="s").approve()
-    assert (result.status, log) == ("failed", []) and "took another course" in result.error
+    with pytest.raises(InvalidAnswer, match="took another course"):
+        await Session(job, id="s").approve()
+    assert (len(await Session(job, id="s").pending()), log) == (1, [])
 
 
 async def test_a_leaf_cannot_call_or_ask():
@@ -153,3 +155,80 @@ def test_the_refine_example_and_typed_results_in_files(tmp_path, server):
         {"agents/typed.md": markdown("TYPED", description="T.", tools="[]", output="{n: integer}")},
     )
     assert cli_json("run", "--agent", "typed", "go", cwd=folder)["output"] == {"n": 4}
+
+
+def both(ctx, charge, ship):
+    return ctx.parallel(ctx.call(charge, price=1), ctx.call(ship, price=2))
+
+
+async def step_added(ctx, look, charge, ship):
+    await ctx.call(look)
+    await both(ctx, charge, ship)
+
+
+async def in_sequence(ctx, look, charge, ship):
+    await ctx.call(charge, price=1)
+    await ctx.call(ship, price=2)
+
+
+async def branch_added(ctx, look, charge, ship):
+    await ctx.parallel(asyncio.sleep(0.01), ctx.call(ship, price=2), ctx.call(charge, price=1))
+
+
+async def branch_removed(ctx, look, charge, ship):
+    await ctx.parallel(ctx.call(charge, price=1))
+    await ctx.call(charge, price=1)
+
+
+async def call_moved(ctx, look, charge, ship):
+    async def late():
+        await asyncio.sleep(0.01)
+        await ctx.call(look)
+
+    await ctx.parallel(late(), asyncio.sleep(0), ctx.call(charge, price=1))
+
+
+async def nested(ctx, look, charge, ship):
+    await ctx.parallel(both(ctx, charge, ship), ctx.call(look))
+
+
+@pytest.mark.parametrize(
+    "changed", [step_added, in_sequence, branch_added, branch_removed, call_moved, nested]
+)
+async def test_a_changed_flow_repeats_no_effect_and_goes_on_once_it_is_put_back(changed):
+    look = tool(name="look", read_only=True)(lambda: None)
+    charge, ship = payer(log := [], name="charge", approval=False), payer(log, name="ship")
+
+    def release(body):
+        @flow
+        async def job(ctx: Context, task: str) -> None:
+            await (body(ctx, look, charge, ship) if body else both(ctx, charge, ship))
+
+        return Session(job, id="s")
+
+    await release(None).send("go")
+    with suppress(InvalidAnswer):
+        await release(changed).approve("r1")
+    result = await release(None).result()
+    assert "took another course" in result.error and log.count(1) == 1
+    result = await (release(None).approve() if result.pending else release(None).resume())
+    assert (result.status, log) == ("done", [1, 2])
+
+
+async def test_a_branch_may_repeat_a_call_that_another_is_slow_to_replay():
+    charge = payer(log := [], approval=False)
+
+    @flow
+    async def job(ctx: Context, task: str) -> None:
+        async def slow():
+            await asyncio.sleep(0.02)
+            await ctx.call(charge, price=1)
+
+        async def asking():
+            await ctx.ask("Go on?")
+            await ctx.call(charge, price=1)
+
+        await ctx.parallel(slow(), asking())
+
+    await Session(job, id="s").send("go")
+    assert ((await Session(job, id="s").answer(None, "yes")).status, log) == ("done", [1, 1])

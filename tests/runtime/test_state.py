@@ -6,8 +6,11 @@ import heapq
 import json
 import pickle
 import random
+import subprocess
+import sys
 import threading
 import time
+import uuid
 from dataclasses import asdict, make_dataclass
 from datetime import date
 from types import SimpleNamespace
@@ -513,3 +516,62 @@ async def test_adding_to_a_list_does_not_store_the_list_again(in_flow):
     assert not in_flow or (await session.answer(None, "yes")).output == 200
     assert [line["n"] for line in (await session.state())["log"]["lines"]] == list(range(200))
     assert len(encode(await session.events())) < 200 * 1500
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_an_edit_is_judged_on_what_has_since_been_spent(nested):
+    def cap(ctx, call):
+        totals = ctx.state.get("totals", {}) if nested else ctx.state
+        if (total := totals.get("total", 0) + call.values["price"]) > 100:
+            return refuse("over the cap")
+        ctx.state.update({"totals": {"total": total}} if nested else {"total": total})
+
+    calls, hooks = [call("pay", price=60), call("pay", price=30)], [Callbacks(before_tool=cap)]
+    session = Session(scripted("main", calls, "end", tools=[payer(log := [])], hooks=hooks))
+    first, second = (await session.send("go")).pending
+    await session.approve(second.id)
+    with pytest.raises(InvalidAnswer, match="over the cap"):
+        await session.approve(first.id, {"price": 95})
+    await session.approve(first.id, {"price": 70})
+    state = await session.state()
+    assert (log, state.get("totals", state)) == ([30, 70], {"total": 100})
+
+
+@pytest.mark.parametrize("key", [42, DAY, uuid.UUID(int=1), 1.5])
+async def test_a_key_that_is_not_a_string_finds_what_it_stored(key):
+    def count(ctx: Context, n: int) -> bool:
+        counts = ctx.state.setdefault("counts", {})
+        was_there = key in counts
+        counts[key] = counts.get(key, 0) + 1
+        return was_there
+
+    steps = [call("count", n=n) for n in range(3)]
+    session = Session(scripted("main", *steps, echo, tools=[count]))
+    assert (await session.send("go")).output == "true"
+    assert await session.state() == {"counts": {str(key): 3}}
+
+
+THREADS = """
+import sys, retinue
+from retinue.runtime.state import key_locks
+from retinue.testing import ScriptedModel, call
+
+def note(ctx: retinue.Context, n: int) -> None:
+    for step in range(300):
+        ctx.state["count"] = ctx.state.get("count", 0) + 1
+        ctx.state.setdefault("totals", {"n": 0})["n"] += 1
+    ctx.state["notes"] = ctx.state.get("notes", []) + [n]
+
+def report(ctx: retinue.Context) -> None:
+    print(ctx.state["count"], ctx.state["totals"]["n"], sorted(ctx.state["notes"]))
+
+sys.setswitchinterval(1e-4)
+key_locks.PATIENCE = key_locks.RECENT = 5  # So that a busy machine changes nothing.
+model = ScriptedModel([call("note", n=n) for n in range(5)], call("report"), "end")
+retinue.run(retinue.Agent("main", model=model, tools=[note, report]), "go")
+"""
+
+
+def test_sync_tools_that_start_together_in_a_new_process_lose_no_update():
+    done = subprocess.run([sys.executable, "-c", THREADS], capture_output=True, text=True)
+    assert done.stdout == "1500 1500 [0, 1, 2, 3, 4]\n", done.stderr

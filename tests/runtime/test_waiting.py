@@ -2,9 +2,11 @@
 
 import asyncio
 import uuid
+from datetime import date
 from urllib.error import URLError
 
 import pytest
+from pydantic import BaseModel, Field, SecretStr
 from support.agents import Latch, echo, last, payer, results, scripted
 from support.crashing import crash_in
 
@@ -21,6 +23,7 @@ from retinue import (
     flow,
     tool,
 )
+from retinue.callbacks import refuse
 from retinue.errors import (
     AlreadyAnswered,
     ConfigError,
@@ -404,3 +407,59 @@ async def test_an_agent_is_joined_as_a_tool_after_it_has_been_given_a_task():
     await session.send("refund")
     assert "already waiting" in (await session.send("again")).output
     assert len(clerk.model.requests) == 3
+
+
+class Line(BaseModel):
+    amount: int | float
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "runs"),
+    [
+        ({}, {"fee": 0}, 1),
+        ({"fee": 0.0}, {"memo": None}, 1),
+        ({"line": {"amount": 10}}, {"line": {"amount": 10}}, 1),
+        ({"extra": {"a": 1, "b": [2]}}, {"extra": {"b": [2.0], "a": 1}}, 1),
+        ({"extra": {"a": 1}}, {"extra": {"a": True}}, 2),
+        ({}, {"fee": None}, 2),
+        ({"pin": "1234"}, {"pin": "9999"}, 2),
+    ],
+)
+async def test_calls_are_identical_however_their_values_are_spelt(first, second, runs):
+    log = []
+
+    @tool(once=True)
+    def refund(
+        fee: float | None = 0,
+        memo: str | None = None,
+        day: date = "2020-01-02",
+        line: Line | None = None,
+        extra: dict | None = None,
+        pin: SecretStr | None = None,
+    ) -> None:
+        log.append(1)
+
+    steps = [call("refund", **first), call("refund", **second), "end"]
+    await Session(scripted("main", *steps, tools=[refund])).send("go")
+    assert len(log) == runs
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+async def test_hooks_see_the_outcome_that_the_operator_supplies(is_frozen):
+    latch, frozen = Latch(), []
+
+    def check(ctx, call):
+        ctx.state["begun"] = ctx.state.get("begun", 0) + 1
+        return refuse("payments are frozen") if frozen else None
+
+    def count(ctx, call, outcome):
+        ctx.state["seen"] = [*ctx.state.get("seen", []), outcome.text]
+
+    hooks = [Callbacks(before_tool=check, after_tool=count)]
+    session = Session(scripted("main", call("hold"), echo, tools=[latch.tool], hooks=hooks))
+    await crash_in(session, "go", latch)
+    await session.resume()
+    frozen += [True] * is_frozen
+    assert ((await session.answer(None, "paid")).output, latch.runs) == ("paid", 1)
+    assert await session.state() == {"begun": 1} | ({} if is_frozen else {"seen": ["paid"]})

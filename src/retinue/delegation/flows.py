@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, overload
 
 from retinue.delegation.registry import Assignment
-from retinue.errors import CallFailed, ConfigError, Diverged, ToolError
+from retinue.errors import CallFailed, ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import Json, as_text, json_object
 from retinue.runtime.agent import Agent
@@ -56,11 +56,6 @@ class Flow[Output = str](Agent[Output]):
             result = await ctx.run_branch(self.function(**values))
         finally:
             ctx.scope = {**ctx.scope, "flow": None}
-        made = ctx.branch.counts.get("call", 0)
-        if any(int(position.partition("-")[0]) > made for position in ctx.record.made or ()):
-            raise Diverged(
-                f"{self.name} took another course when it ran again: it made fewer calls."
-            )
         return outcome_of(result, self.name)
 
     @property

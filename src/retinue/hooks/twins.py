@@ -143,6 +143,10 @@ def _identity_if_valid(call: Call) -> str | None:
 def claim(ctx: Context, call: Call) -> CallRecord:
     """The turn's first call with these values. Stored, since a resume may run in any order."""
     key, claims = _identity(call), ctx.record.turn.claims
+    if key not in claims and not ctx.record.turn.salt:  # Format 1 worked identities out otherwise.
+        for other in (ctx.run.history.calls[path] for path in claims.values()):
+            if other.tool == call.tool.name and key in _identities(ctx, call.tool, other):
+                return other
     if key not in claims:
         ctx.run.record(Claimed(key, path=ctx.path))
     return ctx.run.history.calls[claims[key]]
@@ -159,6 +163,7 @@ def _would_repeat(ctx: Context, call: Call) -> bool:
 
 
 def _identity(call: Call) -> str:
-    values = call.tool.shape.canonical(call.values, call.arguments)
+    call.values  # noqa: B018 - It raises `ToolError` for arguments that do not fit.
+    values = call.tool.shape.essence(call.arguments)
     data = msgspec.json.encode([call.tool.name, values], order="sorted")
     return blake2b(data, digest_size=12).hexdigest()

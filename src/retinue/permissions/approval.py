@@ -45,7 +45,9 @@ class Approval(Hook):
         is_doubtful = ctx.has_requested("unknown-outcome", AGAIN) or (
             not ctx.record.kind and bool(unknown_twins(ctx, call))
         )
-        may_ask = governed or tool.approval or call.advice or policy.restricts
+        may_ask = not ctx.supplied and (
+            governed or tool.approval or call.advice or policy.restricts
+        )
         if not (may_ask or asked or is_doubtful or ctx.edit):
             return await proceed(ctx, call)
         accesses = _accesses(ctx, call)

@@ -10,9 +10,10 @@ from retinue.events import Edit, StateRead
 from retinue.runtime.history.edits import edited, edits_between, edits_in
 from retinue.runtime.history.folds import flow_stage
 from retinue.runtime.history.records import CallRecord
+from retinue.runtime.replay import Replay
 from retinue.runtime.run import Activity, Run
 from retinue.runtime.state.copies import Copier, Seen, take_in
-from retinue.runtime.state.merging import encoded
+from retinue.runtime.state.merging import Use, encoded
 
 
 @dataclass(slots=True, eq=False)
@@ -20,6 +21,7 @@ class Branch:
     """One line of control in one entry of a call. Positions in it never depend on timing."""
 
     record: CallRecord
+    replay: Replay
     label: str = ""
     activity: Activity | None = None
     """Set for a branch of `ctx.parallel`, which goes on while its siblings wait."""
@@ -102,17 +104,19 @@ class FlowState:
             self._author = Copier(self._run.state, record, stage, self.values, self._seen)
         return self._author
 
-    def _note_use(self, key: str) -> None:
+    def _note_use(self, key: str, use: Use) -> None:
         if self._is_closed:
             return
+        if use == "changed":
+            return self._run.state.note_change(key)
         self._used[key] = None
         self._uses[key] += 1
-        use = f"{self._uses[key]} {key}"
+        place = f"{self._uses[key]} {key}"
         if self._replayed:
-            if use in self._replayed.news:
-                self._take_in(self._replayed.news[use])
+            if place in self._replayed.news:
+                self._take_in(self._replayed.news[place])
         elif edits := self._begin().refresh(key):
-            self._news[use] = edits
+            self._news[place] = edits
 
     def _take_in(self, edits: Sequence[Edit]) -> None:
         if self._replayed:  # The changes that it has made again are already stored.

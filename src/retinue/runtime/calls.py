@@ -6,9 +6,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from retinue.errors import Diverged, LimitReached, ToolError
+from retinue.errors import LimitReached, ToolError
 from retinue.events import Answer, CallMade, CallStarted, Outcome
-from retinue.messages import Json, as_text, json_copy
+from retinue.messages import Json, json_copy
 from retinue.runtime.context import Context
 from retinue.runtime.edited_calls import through_hooks
 from retinue.runtime.history.records import CallRecord
@@ -53,7 +53,7 @@ async def _enter(ctx: Context, call: Call) -> Outcome:
             await ctx.run.lease.commit()
         return outcome
     finally:
-        if ctx.in_body and record.kind == "effect":
+        if ctx.in_body and record.kind == "effect" and not ctx.supplied:
             ctx.run.effects_in_flight -= 1
             if ctx.run.suspending:
                 ctx.run.notify()
@@ -73,19 +73,14 @@ async def place_call(
     if ctx.path.count("/") > MAX_NESTING:
         raise LimitReached(f"Not run: calls may nest {MAX_NESTING} deep.")
     ctx.refuse_if_stopped()
-    position = ctx.branch.position("call")
-    earlier = (ctx.record.made or {}).get(position)
+    position, replay = ctx.branch.position("call"), ctx.branch.replay
+    earlier = replay.reach(position, tool.name, arguments)
     ctx.branch.give_up_stalled(ctx.run)
     ctx.checkpoint(is_repeat=earlier is not None)
     if earlier:
-        if (earlier.tool, earlier.arguments) != (tool.name, arguments):
-            raise Diverged(
-                f"{ctx.record.tool} took another course when it ran again: call {position} was "
-                f"{earlier.tool} {as_text(earlier.arguments)[:200]}, and is now {tool.name} "
-                f"{as_text(arguments)[:200]}. Get times and random values through a tool, and "
-                "use ctx.parallel in place of asyncio.gather."
-            )
         return earlier
+    while replay.has_unreached(tool.name, arguments):
+        await ctx.wait(replay.wake_key)
     await hold_if_stopping(ctx)
     path = f"{ctx.path}/{legal_name(tool.name)}@{position}"
     ctx.run.record(CallMade(tool.name, arguments, task, thread, ctx.agent.name, path=path))
@@ -106,7 +101,19 @@ async def _ask_if_it_ran(ctx: Context, call: Call) -> Outcome:
         key=str(record.starts),
         check=lambda answer: outcome_by_word(ctx, call.tool, answer),
     )
-    return outcome_by_word(ctx, call.tool, answer) or await through_hooks(ctx, call)
+    ctx.supplied = outcome_by_word(ctx, call.tool, answer)
+    if ctx.supplied is None:
+        return await through_hooks(ctx, call)
+    # Hooks see the outcome, but it is too late for them to refuse the call.
+    try:
+        outcome = await through_hooks(ctx, call)
+        if ctx.in_body:
+            return outcome
+    except ToolError:
+        if ctx.in_body:
+            raise
+    ctx.take_back_state()
+    return ctx.supplied
 
 
 def outcome_by_word(ctx: Context, tool: Tool, answer: Answer) -> Outcome | None:
@@ -123,6 +130,10 @@ def outcome_by_word(ctx: Context, tool: Tool, answer: Answer) -> Outcome | None:
 async def execute(ctx: Context, call: Call) -> Outcome:
     """The innermost tool hook: store the call as started, then run its body."""
     record, tool, run = ctx.record, call.tool, ctx.run
+    if ctx.supplied:
+        ctx.checkpoint(is_repeat=not ctx.in_body)
+        ctx.in_body = True
+        return ctx.supplied
     if ctx.is_unknown:  # A hook is trying it again.
         note = "Outcome unknown: it timed out and may have taken effect, so it was not run again."
         return Outcome(status="unknown", note=note)

@@ -15,6 +15,7 @@ from retinue.models import Model
 from retinue.runtime.branches import Branch, FlowState, current_branch
 from retinue.runtime.history.records import CallRecord, Progress, Thread
 from retinue.runtime.hooks import Chain, Hook
+from retinue.runtime.replay import Replay
 from retinue.runtime.run import Activity, Run, Stalled, Strand
 from retinue.runtime.state.copies import author_for
 from retinue.runtime.state.shared import Author, current_author
@@ -32,7 +33,7 @@ class Context[Deps = Any](Activity):
     __slots__ = (
         "_author", "_branch", "_model", "_parent", "_stage", "agent", "answer", "depth", "edit",
         "has_paid", "hooks", "in_body", "in_flight", "is_unknown", "record", "refusal", "replies",
-        "run", "scope",
+        "run", "scope", "supplied",
     )  # fmt: skip
 
     def __init__(
@@ -54,6 +55,8 @@ class Context[Deps = Any](Activity):
         """A leaf's body has begun, and cannot be entered again to go on after a pause."""
         self.is_unknown = False
         """That body ended without showing whether it took effect."""
+        self.supplied: Outcome | None = None
+        """What the operator has said of an effect whose outcome was unknown."""
         self.edit: Answer | None = None
         """The approval whose edited arguments are passing the hooks."""
         self.answer: Outcome | None = None
@@ -86,7 +89,7 @@ class Context[Deps = Any](Activity):
             return branch
         if self._parent and self._parent.record is self.record:
             return self._parent.branch
-        self._branch = self._branch or Branch(self.record)
+        self._branch = self._branch or Branch(self.record, Replay(self.run, self.record))
         return self._branch
 
     @property
@@ -116,9 +119,10 @@ class Context[Deps = Any](Activity):
                 self.refuse_if_stopped()
                 branch.state = FlowState(self.run, branch)
             return branch.state.values
-        if self._author is None:
-            state, is_repeat = self.run.state, self.edit is None
-            self._author = author_for(state, self.record, self._stage, is_repeat=is_repeat)
+        state, is_repeat = self.run.state, self.edit is None
+        with state.lock:
+            if self._author is None:
+                self._author = author_for(state, self.record, self._stage, is_repeat=is_repeat)
         return self._author.values()
 
     @property
@@ -155,7 +159,7 @@ class Context[Deps = Any](Activity):
         label = trunk.position("call")
 
         async def follow(number: int, work: Awaitable[Any], activity: Activity) -> Any:
-            branch = Branch(self.record, f"{label}-{number}-", activity)
+            branch = Branch(self.record, trunk.replay, f"{label}-{number}-", activity)
             current_branch.set(branch)
             try:
                 return await self.run_branch(work)
@@ -163,10 +167,11 @@ class Context[Deps = Any](Activity):
                 trunk.stalled += branch.stalled
                 activity.close()
 
-        lines = [
-            follow(n, work, Activity(self.strand, waiter)) for n, work in enumerate(branches, 1)
-        ]
         try:
+            trunk.replay.begin_branches(label, len(branches))
+            lines = [
+                follow(n, work, Activity(self.strand, waiter)) for n, work in enumerate(branches, 1)
+            ]
             results = await gather_all(lines)
         finally:
             for work in branches:  # One that was cancelled before it began would be warned of.
@@ -180,9 +185,11 @@ class Context[Deps = Any](Activity):
         branch = self.branch
         try:
             result = await work
+            branch.replay.end_branch(branch.label, has_failed=False)
             self.save_state()
             return result
         except Exception:
+            branch.replay.end_branch(branch.label, has_failed=True)
             if branch.state and branch.stalled and not self.is_stopped:
                 branch.state.store_changes()  # Without giving up the call, so it can resume.
             elif branch.state:

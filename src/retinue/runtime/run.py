@@ -1,11 +1,11 @@
 """What the calls of a session share while this process holds its lease."""
 
 import asyncio
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from retinue.errors import CallFailed
@@ -36,6 +36,7 @@ class Setup:
     """What `Context.call` does, which is built on the kernel."""
 
 
+_making_state = threading.Lock()
 _at_cancel: dict[str, dict[Callable[[], None], str]] = {}
 """By session: how to end what a call left running in this process, and that call's path."""
 
@@ -142,13 +143,16 @@ class Run:
         """What `twins` has worked out about earlier calls."""
         self.stopped: list[asyncio.Task[None]] = []
         self.failure: BaseException | None = None
+        self._state: State | None = None
         self._sleepers: dict[str, list[Callable[[], None]]] = {}
         self._change: asyncio.Future[None] | None = None
         lease.on_change = self.notify
 
-    @cached_property
+    @property
     def state(self) -> State:
-        return State(self.history, self.record)
+        with _making_state:  # Sync tools may be the first to ask, from several threads.
+            self._state = self._state or State(self.history, self.record)
+        return self._state
 
     def record(self, event: Event) -> None:
         """Append an event and fold it. It is stored at the next commit."""

@@ -29,6 +29,16 @@ PROBLEMS = 20
 _ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
+_ESSENCE: Json = {
+    "mode": "json",
+    "by_alias": True,
+    "round_trip": True,
+    "exclude_unset": True,
+    "exclude_defaults": True,
+    "warnings": False,
+}
+
+
 class _WithoutTitles(GenerateJsonSchema):
     """Titles only repeat the names, and are paid for in every request."""
 
@@ -77,6 +87,17 @@ class Shape:
             if self.load(dumped := self.dump(value)) == value:
                 return dumped
         return written
+
+    def essence(self, written: Json) -> Any:
+        """Arguments in one spelling: as they are read, and without those at their defaults."""
+        for given in (written, {key: one for key, one in written.items() if one is not None}):
+            with suppress(ValueError):
+                value = self._adapter.validate_json(msgspec.json.encode(given))
+                dumped = self._adapter.dump_python(value, **_ESSENCE)
+                # A dump can lose something, as that of a secret does.
+                is_whole = self._adapter.validate_json(msgspec.json.encode(dumped)) == value
+                return _with_whole_numbers(dumped if is_whole else given)
+        return _with_whole_numbers(written)
 
     def dump(self, value: Any) -> Any:
         return self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)
@@ -130,6 +151,14 @@ class Signature(Shape):
 def to_json(value: Any) -> Any:
     """Plain JSON data, as it will read back from the journal. Raises `ValueError`."""
     return msgspec.json.decode(pydantic_core.to_json(value, inf_nan_mode="strings"))
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _told(problems: Sequence[tuple[Sequence[str | int], str]]) -> ToolError:

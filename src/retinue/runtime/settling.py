@@ -98,7 +98,7 @@ def _may_resume(ctx: Context, error: BaseException) -> bool:
     record = ctx.record
     if isinstance(error, Stalled):  # Unless a flow has since gone on without that call.
         return any(call in ctx.run.history.stalls for call in (record.open_calls or {}).values())
-    if isinstance(error, ToolError) or not isinstance(error, Exception):
+    if isinstance(error, ToolError) or not isinstance(error, Exception | Diverged):
         return False
     if ctx.in_body and record.kind == "effect":
         return False

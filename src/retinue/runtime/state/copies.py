@@ -12,6 +12,7 @@ from retinue.messages import Json
 from retinue.runtime.history.edits import edits_between
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.state.merging import (
+    Use,
     by_key,
     encoded,
     is_number,
@@ -36,7 +37,7 @@ def author_for(state: State, record: CallRecord, stage: str, *, is_repeat: bool)
         copy = Values({key: value_of(data) for key, data in state.seen.items()})
         author = Copier(state, record, stage, copy, dict(state.seen), is_repeat=is_repeat)
     copy.on_key = author.refresh
-    copy.on_use = author.values
+    copy.on_use = lambda use: author.values()
     return author
 
 
@@ -72,16 +73,20 @@ class Copier(Author):
                     self.refresh(key)
         return self._copy
 
-    def refresh(self, key: str) -> tuple[Edit, ...]:
+    def refresh(self, key: str, use: Use = "use") -> tuple[Edit, ...]:
         """Get a key ready for use, and return what that has changed in the copy."""
+        if use == "changed":
+            self.state.note_change(key)
+            return ()
         with self.state.lock:
             is_stale, edits = self.state.hold(key, self), tuple[Edit, ...]()
             if changes := self._earlier.pop(key, None):
                 self._rewound[key] = net_effect(changes)
                 edits += self._take_in(key, changes[0].before)
             if key in self._rewound:
-                # A key that it had made stays rewound until its defaults are there again.
-                is_stale = not self._is_repeat and key in dict.keys(self._copy)
+                # A dict that it had made is left for it to make again, with all its defaults.
+                is_unmade = key not in dict.keys(self._copy) and type(self._rewound[key]) is dict
+                is_stale = not (self._is_repeat or (is_unmade and use == "probe"))
             if is_stale:
                 self._merge(key)
                 edits += self._take_in(key, encoded(self.state.values, key))

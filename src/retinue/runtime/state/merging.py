@@ -1,7 +1,7 @@
 """Combining two changes to one JSON value."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.json import decode, encode
 
@@ -9,6 +9,8 @@ from retinue.runtime.history.records import Change
 
 ABSENT: Any = object()
 """Stands for a key that is not there."""
+Use = Literal["use", "probe", "changed"]
+"""What a watched value reports: a use, one that reads no value, or the end of a change."""
 Clash = Callable[[Any, Any, Any], Any]
 
 

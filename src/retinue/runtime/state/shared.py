@@ -18,7 +18,9 @@ from retinue.messages import Json, is_too_deep
 from retinue.runtime.history import History
 from retinue.runtime.history.edits import edits_between
 from retinue.runtime.history.records import CallRecord, Change
+from retinue.runtime.state.key_locks import KeyLocks
 from retinue.runtime.state.merging import (
+    Use,
     by_key,
     encoded,
     merged,
@@ -86,6 +88,7 @@ class State:
         self.asker: Author | None = None
         """The last to ask for the dict."""
         self.lock = threading.RLock()  # Sync tools use the state from their threads.
+        self._key_locks = KeyLocks(self.lock)
         self._users: defaultdict[str, set[Author]] = defaultdict(set)
         """By key: those that have used it since they last saved."""
         self._holders: dict[str, Author] = {}
@@ -94,7 +97,9 @@ class State:
 
     def hold(self, key: str, author: Author) -> bool:
         """Credit the coming changes under a key to an author. False if they already were."""
+        self._key_locks.announce(key)
         with self.lock:
+            self._key_locks.take(key)
             if self._holders.get(key) is author:
                 return False
             if self._users[key]:
@@ -131,7 +136,14 @@ class State:
             unsaved = [one for by, one in self._unsaved if (by.record, by.stage) == (record, stage)]
         return (record.changes or {}).get(stage, []) + unsaved
 
-    def _note_use(self, key: str) -> None:
+    def note_change(self, key: str) -> None:
+        """A change has ended, so another thread may use its key."""
+        with self.lock:
+            self._key_locks.release(key)
+
+    def _note_use(self, key: str, use: Use) -> None:
+        if use == "changed":
+            return self.note_change(key)
         author = current_author.get()
         if author is None or author.state is not self:  # As in a thread that a tool has started.
             author = self._holders.get(key) or self.asker
@@ -147,6 +159,7 @@ class State:
         with self.lock:
             if self._holders.get(key) is author:
                 self._compare(key, self._holders.pop(key))
+                self._key_locks.release(key)
 
     def _collect(self, author: Author) -> None:
         """It has just run, so a change that nobody else accounts for is its own."""
@@ -156,6 +169,7 @@ class State:
     def _leave(self, key: str, author: Author) -> None:
         if self._holders.get(key) is author:
             del self._holders[key]
+            self._key_locks.release(key)
         users = self._users[key]
         users.discard(author)
         if key in self.seen and all(user.record.outcome for user in users):
