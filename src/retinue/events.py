@@ -31,6 +31,10 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     """If set, a model is given only this many characters at first."""
     command: bool = False
     """It reports on a command such as `/compact`, and is not the agent's answer."""
+    blob: str = ""
+    """Inside the journal, the digest under which a long value is stored. `value` is its start."""
+    length: int = 0
+    """With `blob`, the characters of the whole text."""
 
     @property
     def text(self) -> str:
@@ -67,6 +71,8 @@ class Answer(Struct, frozen=True, omit_defaults=True, tag=True):
     grant: tuple[str, ...] = ()
     always: bool = False
     """Grant whatever the edited call needs, which is known only once it has been judged."""
+    by: str = ""
+    """Who gave it, if that is known."""
 
 
 class Event(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
@@ -219,6 +225,8 @@ class Asked(Event):
     request: Request
     key: str
     """Which of its call's questions this is."""
+    deadline: float | None = None
+    """When it stops waiting, if ever."""
 
 
 class Answered(Event):

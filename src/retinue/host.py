@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -105,7 +105,7 @@ class Host:
 
     async def events(
         self, session: str, *, after: int = 0, owner: Label | None = None
-    ) -> AsyncIterator[Event]:
+    ) -> AsyncGenerator[Event]:
         """The events above `after`, the text that is being written, and all that follows."""
         live: asyncio.Queue[Event | None] = asyncio.Queue()
         for path, deltas in self._writing.get(session, {}).items():

@@ -3,6 +3,7 @@
 import re
 from base64 import b64encode
 from collections.abc import Iterable
+from hashlib import sha256
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -58,11 +59,26 @@ class _Message(Struct, frozen=True, omit_defaults=True, dict=True):
     """A wire format keeps its encoding of a message in `__dict__`, so it encodes each once."""
 
 
-class Media(Struct, frozen=True, gc=False):
+class Media(Struct, frozen=True, gc=False, eq=False, omit_defaults=True):
     """An image, a PDF or another file. A tool may return one, alone or in a list with text."""
 
     mime: str
     data: bytes
+    blob: str = ""
+    """Inside the journal, the digest under which a large one's data is stored."""
+
+    def __eq__(self, other: object) -> bool:
+        if not (isinstance(other, Media) and self.mime == other.mime):
+            return False
+        if self.data and other.data:
+            return self.data == other.data
+        return self._digest() == other._digest()
+
+    def __hash__(self) -> int:
+        return hash((self.mime, self._digest()))
+
+    def _digest(self) -> str:
+        return sha256(self.data).hexdigest() if self.data else self.blob
 
     @property
     def base64(self) -> str:
@@ -142,8 +158,9 @@ def json_copy(value: Any) -> Any:
     return value if isinstance(value, str) else msgspec.json.decode(msgspec.json.encode(value))
 
 
-def check_media(media: Iterable[object]) -> None:
-    """Raises `ConfigError`. A path in place of the bytes is the usual mistake."""
+def checked_media(media: Iterable[object]) -> tuple[Media, ...]:
+    """Attachments that can be stored. Raises `ConfigError`, most often for a path as the data."""
+    checked = []
     for one in media:
         if not (isinstance(one, Media) and isinstance(one.mime, str)):
             raise ConfigError(f"An attachment is a Media(mime, data), not {one!r:.100}.")
@@ -151,6 +168,8 @@ def check_media(media: Iterable[object]) -> None:
             raise ConfigError(
                 f"A Media's data is bytes, not {one.data!r:.100}. Use Path(...).read_bytes()."
             )
+        checked.append(Media(well_formed(one.mime), bytes(one.data)))
+    return tuple(checked)
 
 
 def wrapped(tag: str, attributes: str, text: str) -> str:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.folders import cli_json
 
-from retinue.definitions import read_body, read_definition
+from retinue.definitions.reader import read_body, read_definition
 from retinue.definitions.strict import departures
 from retinue.definitions.tool_lists import as_list
 

@@ -21,6 +21,7 @@ from retinue import Limits, Session, Store, events
 from retinue.errors import KeyReused, RequestError, StoreError, UnknownSession
 from retinue.journal.codec import encode
 from retinue.runtime.history import History
+from retinue.runtime.history.forgetting import forget
 
 pytestmark = pytest.mark.usefixtures("each_store")
 TRIALS, STEPS = 12, 25
@@ -213,9 +214,12 @@ class Trial:
         assert still_open == {request.id for request in await self.session.pending()}
 
     async def check_fold(self, stored):
-        live, fresh = await self.session._runner.read(), History()
-        fresh.extend(stored)
-        assert spelt_out(live) == spelt_out(fresh)
+        for history in (await self.session._runner.read(), await self.store.reader(self.id).open()):
+            fresh = History()
+            fresh.extend(stored)
+            forget(fresh, [turn for key, turn in fresh.turns.items() if key not in history.turns])
+            fresh.snapshot_at = history.snapshot_at
+            assert spelt_out(history) == spelt_out(fresh)
         assert await self.session.result() == await self.open().result()
 
     async def check_reading(self, stored):
@@ -234,7 +238,8 @@ class Trial:
         spare = Store(":memory:")
         status = "paused" if info.status == "paused" else "interrupted"
         posts = await self.store.journal.posts(self.id)
-        await spare.journal.restore(replace(info, status=status), list(map(encode, stored)), posts)
+        bodies = list(map(encode, stored))
+        await spare.journal.restore(replace(info, status=status), bodies, {}, posts)
         try:
             session = Session(team(world, self.kind), id=self.id, store=spare, hooks=[Tally()])
             result = await see_through(session, await session.resume())
@@ -309,7 +314,10 @@ async def run_trial(seed):
 
 
 @pytest.mark.timeout(SOAK + 300)
-async def test_the_promises_hold_through_any_mix_of_operations():
+async def test_the_promises_hold_through_any_mix_of_operations(monkeypatch):
+    monkeypatch.setattr("retinue.runtime.driver.SNAPSHOT_EVERY", 1)
+    monkeypatch.setattr("retinue.runtime.driver.SNAPSHOT_ANYWAY", 20)
+    monkeypatch.setattr("retinue.runtime.history.forgetting.RECENT", 1)
     end = time.monotonic() + SOAK
     for count in itertools.count(1):
         await run_trial(FIRST_SEED + count)

@@ -69,7 +69,9 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "id", "limits", "store", "json",
     )  # fmt: skip
     command("cancel", "turns:cancel", "Stop a session's turn", "id", "store", "json")
-    command("show", "sessions:show", "Show what a session did", "id", "store", "json")
+    show = command("show", "sessions:show", "Show what a session did", "id", "store", "json")
+    show.add_argument("--turns", type=int, default=20, metavar="N", help="how many (default: 20)")
+    show.add_argument("--before", type=int, metavar="N", help="show those before this turn")
 
     sessions = command(
         "sessions", "sessions:manage", "List, copy or delete sessions", "store", "json"

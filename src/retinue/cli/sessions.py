@@ -11,7 +11,7 @@ import msgspec
 from retinue.cli.drawing import commands_for, describe, dollars, plain_line, tokens, tree_lines
 from retinue.cli.terminal import complain, output_reserved, print_json, print_table, say
 from retinue.errors import ConfigError, StoreError, UnknownSession
-from retinue.runtime.history import History
+from retinue.session.pages import read_page
 from retinue.session.result import result_of
 from retinue.session.store import Store
 from retinue.tree import CallTree
@@ -24,17 +24,21 @@ def show(options: Namespace) -> int:
         from retinue.cli.finding import check_folder  # Slow to import, and seldom needed here.
 
         check_folder(info, options)
-    events = asyncio.run(store.events(options.session))
-    history = History()
-    history.extend(events)
-    result = result_of(info.id, history)
+    if min(options.turns, options.before or 1) < 1:
+        raise ConfigError("--turns and --before take a number from 1.")
+    reader = store.reader(options.session)
+    page = asyncio.run(read_page(reader, options.before, options.turns))
+    result = result_of(info.id, page.history)
     if options.json:
-        stored = {"info": info, "events": events, "status": info.status}
+        events = asyncio.run(reader.whole(page.events))
+        stored = {"info": info, "earlier": page.earlier, "events": events, "status": info.status}
         print_json(result.to_json() | msgspec.to_builtins(stored))
         return 0
     folder = f" in {info.origin['folder']}" if info.origin.get("folder") else ""
     lines = [f"Session {info.id}: {info.status}, {info.agent}{folder}"]
-    for turn in CallTree(events).turns:
+    if page.earlier:
+        lines.append(f"{page.earlier} earlier turns are left out. Add --before {page.earlier + 1}.")
+    for turn in CallTree(page.events).turns:
         lines += ["", f"> {turn.arguments['prompt']}"]
         lines += [plain_line(*row) for row in tree_lines(turn)]
         if turn.outcome and turn.outcome.status == "done":

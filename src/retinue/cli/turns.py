@@ -21,6 +21,7 @@ from retinue.errors import ConfigError, RequestError, UnknownSession
 from retinue.events import Request
 from retinue.messages import Json, as_text, json_object
 from retinue.project import Launch
+from retinue.session.pages import recent_events
 from retinue.session.result import Result
 from retinue.session.session import Session
 from retinue.session.store import Store
@@ -163,7 +164,7 @@ async def _watch(session: Session[Any], action: Action) -> Result[Any]:
     from retinue.cli.live import LiveView
 
     try:
-        view = LiveView(await session.events())
+        view = LiveView(await recent_events(session.store.reader(session.id), 1))
     except UnknownSession:
         view = LiveView([])
 

@@ -1,6 +1,5 @@
 """Skill and agent files of every dialect, read into plain records."""
 
-from retinue.definitions.reader import read_body, read_definition
 from retinue.definitions.record import Definition, Kind, Problem
 
-__all__ = ["Definition", "Kind", "Problem", "read_body", "read_definition"]
+__all__ = ["Definition", "Kind", "Problem"]

@@ -103,9 +103,9 @@ class Tasks(Toolset):
             raise ToolError(
                 f"{model} is not a model that the user chose. Use haiku, sonnet or opus."
             )
-        earlier = (
-            _task_to_resume(ctx, resume, entry.name).path if resume and not ctx.record.made else ""
-        )
+        earlier = ""
+        if resume and not ctx.record.made:
+            earlier = (await _task_to_resume(ctx, resume, entry.name)).path
         arguments = {"prompt": prompt} | ({"model": model} if model else {})
         how: Any = "background" if run_in_background or entry.background else "foreground"
         task = await place_call(ctx, tool, arguments, how, earlier)
@@ -135,8 +135,8 @@ def _entry(agent: Agent[Any] | SubAgent) -> Entry:
     return Entry(agent.name, agent.description, lambda: agent)
 
 
-def _task_to_resume(ctx: Context, task_id: str, agent: str) -> CallRecord:
-    task = find_task(ctx, task_id)
+async def _task_to_resume(ctx: Context, task_id: str, agent: str) -> CallRecord:
+    task = await find_task(ctx, task_id)
     if task.tool != agent:
         raise ToolError(f"Task {task_id} was given to {task.tool}, so use that as subagent_type.")
     sharing = [t for t in ctx.thread.tasks.values() if task.thread and t.thread is task.thread]
@@ -151,7 +151,7 @@ async def _task_output(
     ctx: Context, task_id: str, block: bool = True, timeout: int = 30_000
 ) -> Outcome:
     """Get a background task's result, waiting up to `timeout` milliseconds."""
-    task = find_task(ctx, task_id)
+    task = await find_task(ctx, task_id)
     needs_person = bool(ctx.run.history.pending_in(task))
     if needs_person and (not block or task.root is not ctx.record.root):  # A later message waits.
         return Outcome(what_it_needs(ctx.run, task))
@@ -161,4 +161,4 @@ async def _task_output(
                 await ctx.wait(task.path)
     if task.outcome is None:
         return Outcome(f"Task {task_id} is still running.")
-    return give_result(ctx, task)
+    return await give_result(ctx, task)

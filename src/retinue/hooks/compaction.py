@@ -41,6 +41,7 @@ class Compaction(Hook):
         if prompt != "/compact" or ctx.record.parent:
             return await proceed(ctx, prompt)
         await await_thread(ctx)
+        await ctx.run.load_media(ctx.thread)
         request = ModelRequest("", tuple(ctx.thread.messages))
         if request.messages and await compact(ctx, request, ctx.model.window or LONG, 0) != request:
             return Outcome("The conversation was replaced by a summary.", command=True)

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from retinue.errors import ToolError
 from retinue.events import Claimed, Joined, Outcome
-from retinue.runtime.calls import own_copy
 from retinue.runtime.context import Context
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.hooks import Hook, NextCall
@@ -66,9 +65,8 @@ def _is_for_model(record: CallRecord) -> bool:
 async def _share(ctx: Context, first: CallRecord, note: str) -> Outcome:
     while first.outcome is None:
         await ctx.wait(first.path)
-    return replace(
-        own_copy(first.outcome), note=f"{note} Its outcome: {first.outcome.note}".strip()
-    )
+    outcome = await ctx.run.outcome_of(first)
+    return replace(outcome, note=f"{note} Its outcome: {outcome.note}".strip())
 
 
 def _waiting_twin(ctx: Context, call: Call) -> CallRecord | None:

@@ -3,7 +3,15 @@
 import os
 
 from retinue.errors import ConfigError
-from retinue.journal.base import UNFINISHED, Journal, Profile, SessionInfo, StoredStatus
+from retinue.journal.base import (
+    UNFINISHED,
+    Journal,
+    PastTurn,
+    Profile,
+    SessionInfo,
+    Snapshot,
+    StoredStatus,
+)
 from retinue.journal.codec import Cursor
 from retinue.journal.lease import Lease, acquire
 from retinue.journal.sqlite.journal import SqliteJournal
@@ -13,8 +21,10 @@ __all__ = [
     "Cursor",
     "Journal",
     "Lease",
+    "PastTurn",
     "Profile",
     "SessionInfo",
+    "Snapshot",
     "StoredStatus",
     "acquire",
     "default_location",

@@ -1,9 +1,10 @@
 """What every kind of store provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from hashlib import sha256
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec.structs import asdict
 
 from retinue.errors import StoreError, UnknownSession
 from retinue.events import Event, Post, Send, Status
+from retinue.journal.blobs import Blobs
 from retinue.journal.codec import Cursor, damaged, decode_leniently
 from retinue.messages import Json
 
@@ -18,6 +20,8 @@ StoredStatus = Status | Literal["running", "interrupted", "queued"]
 UNFINISHED: tuple[StoredStatus, ...] = ("running", "interrupted", "queued")
 """The statuses of a session that is not at rest."""
 TITLE = 200
+ALL = 2**31
+"""A limit that no session reaches."""
 Hearer = Callable[[Event | None], None]
 """Called when a session has changed, with a delta if there is one."""
 Mail = list[tuple[int, Post]]
@@ -101,6 +105,27 @@ class Grant(Struct, frozen=True, gc=False):
     """Its last holder left it with every open call waiting."""
 
 
+class PastTurn(NamedTuple):
+    """Where the events of a turn are, for when a history no longer holds it."""
+
+    number: int
+    token: str
+    first: int
+    last: int
+
+
+class Snapshot(NamedTuple):
+    """A session's history as bytes, with the turns that it has newly left out."""
+
+    data: bytes
+    turns: list[PastTurn]
+
+
+def token_digest(token: str) -> bytes:
+    """A message's token as the index of past turns holds it, since a key may be any length."""
+    return sha256(token.encode()).digest()[:16]
+
+
 class Write(Struct):
     """One session's share of a group commit."""
 
@@ -117,6 +142,8 @@ class Write(Struct):
     """Give it up whatever the inbox holds."""
     deltas: list[Event] = []
     """For readers on other machines. They are not stored."""
+    blobs: Blobs = {}
+    snapshot: Snapshot | None = None
 
 
 class Journal(ABC):
@@ -156,7 +183,19 @@ class Journal(ABC):
         return nullcontext()
 
     @abstractmethod
-    async def read(self, session: str, owner: str | None, after: Cursor) -> list[Event]: ...
+    async def read(self, session: str, owner: str | None, after: Cursor, limit: int) -> list[Event]:
+        """The events after a cursor, which name their blobs and do not hold them."""
+
+    @abstractmethod
+    async def snapshot(self, session: str, owner: str | None) -> bytes | None:
+        """The latest that was stored."""
+
+    @abstractmethod
+    async def past_turn(self, session: str, which: str | int) -> PastTurn | None:
+        """A turn that a snapshot has left out, by its token or its number. Its token is empty."""
+
+    @abstractmethod
+    async def blobs(self, session: str, digests: Collection[str]) -> Blobs: ...
 
     @abstractmethod
     async def posts(self, session: str) -> list[Post]:
@@ -173,7 +212,7 @@ class Journal(ABC):
 
     @abstractmethod
     async def restore(
-        self, info: SessionInfo, bodies: Sequence[bytes], posts: Sequence[Post]
+        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Post]
     ) -> bool:
         """Add a whole session from another store, unless its id is taken."""
 

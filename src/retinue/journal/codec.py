@@ -10,6 +10,7 @@ from msgspec import inspect
 
 from retinue.errors import StoreError, ToolError, UnknownSession
 from retinue.events import Asked, Event, Post, StoredEvent
+from retinue.journal.blobs import LARGE_MEDIA, Blobs, detached, parts_of
 from retinue.messages import MAX_DEPTH, as_text, is_too_deep
 
 EVENT_DEPTH = MAX_DEPTH + 60
@@ -27,6 +28,14 @@ class Cursor(NamedTuple):
     time: float | None = None
     """If given, it tells the session from a later one with the same id."""
 
+    def rows(self, limit: int) -> int:
+        """How many to fetch for at most `limit` new events."""
+        return limit + (self.time is not None)
+
+    def least(self, length: int, limit: int) -> int:
+        """The event that a read of at most `limit` must reach, in a journal of that length."""
+        return min(length, self.seq + limit)
+
     @property
     def start(self) -> int:
         """The first event to fetch."""
@@ -39,8 +48,11 @@ def damaged(what: str, how: str) -> StoreError:
     )
 
 
-def round_trip(event: Event) -> tuple[bytes, Event]:
-    """An event's bytes, and the copy that a later reader gets. Raises `ToolError`."""
+def round_trip(event: Event, blobs: Blobs | None = None) -> tuple[bytes, Event]:
+    """An event's bytes, and the copy that a later reader gets. Raises `ToolError`.
+
+    Given `blobs`, the event's large parts go there.
+    """
     try:
         body = encode(event)
         copy: Event = _decode_event(body)
@@ -48,6 +60,9 @@ def round_trip(event: Event) -> tuple[bytes, Event]:
         raise ToolError(f"A {type(event).__name__} event cannot be stored: {error}.") from None
     if _is_too_deep(body, copy):
         raise ToolError(f"A value that is nested over {MAX_DEPTH} deep cannot be stored.")
+    if blobs is not None and len(body) > LARGE_MEDIA and parts_of(copy):
+        copy = detached(copy, blobs)
+        return encode(copy), copy
     return body, copy
 
 
@@ -60,10 +75,17 @@ def _is_too_deep(body: bytes, event: Event) -> bool:
 
 
 def decode_events(session: str, bodies: Sequence[bytes], after: Cursor, least: int) -> list[Event]:
-    """The events after a cursor, from the bodies at its `start`. A journal with gaps is refused."""
+    """The events after a cursor, from the bodies at its `start`. A journal with gaps is refused.
+
+    `least` is the event that they must reach.
+    """
     try:
         events = list(map(_read_event, bodies))
     except msgspec.DecodeError as error:
+        if str(error).endswith("- at `$.type`"):
+            raise StoreError(
+                f"Session {session} has an event of a newer format ({error}). Upgrade retinue."
+            ) from None
         raise damaged(f"Session {session}", f"an event is unreadable ({error})") from None
     if after.time is not None and not (events and events.pop(0).time == after.time):
         raise UnknownSession(

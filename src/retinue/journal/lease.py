@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from retinue.errors import LeaseLost, StoreError
 from retinue.events import Event, Post
-from retinue.journal.base import Grant, Journal, Mail, Profile, StoredStatus, Write
+from retinue.journal.base import Grant, Journal, Mail, Profile, Snapshot, StoredStatus, Write
 from retinue.journal.codec import Cursor, round_trip
 
 TICK = 0.05
@@ -33,6 +33,7 @@ class Lease:
 
     def __init__(self, writer: _Writer, session: str, grant: Grant, length: int) -> None:
         self._writer, self.session, self.grant = writer, session, grant
+        self.journal = writer.journal
         self.length = self.committed = length
         self.held = True
         self.may_lapse = writer.journal.spans_machines
@@ -47,10 +48,17 @@ class Lease:
         if not self.held:
             raise self._loss()
         event.seq = self.length + 1
-        body, stored = round_trip(event)
-        self._next_write().bodies.append(body)
+        write = self._next_write()
+        body, stored = round_trip(event, write.blobs)
+        write.bodies.append(body)
         self.length += 1
         return stored
+
+    def keep(self, snapshot: Snapshot) -> None:
+        """Store a snapshot of all that has been appended, with the next commit."""
+        write = self._next_write()
+        earlier = write.snapshot.turns if write.snapshot else []
+        write.snapshot = Snapshot(snapshot.data, earlier + snapshot.turns)
 
     def publish(self, event: Event) -> None:
         """Pass a delta on to other machines, with the next commit."""

@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from retinue.definitions import Definition, read_body
+from retinue.definitions import Definition
 from retinue.definitions.discovery import Finder, locate, warn_of_unusable
+from retinue.definitions.reader import read_body
 from retinue.delegation import patterns
 from retinue.delegation.registry import Entry, SubAgent
 from retinue.delegation.tasks import Tasks

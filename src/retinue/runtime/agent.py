@@ -186,6 +186,8 @@ class Agent[Output = str](Tool):
             if progress.unanswered:
                 await _run_calls(ctx, progress.steps[-1])
             elif await background.catch_up(ctx):
+                if ctx.run.history.has_media:
+                    await ctx.run.load_media(ctx.thread)
                 await ask_model(ctx, next_request())
             elif progress.answer is None:
                 return Outcome(status="cancelled", note=WITHDRAWN)

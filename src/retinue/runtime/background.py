@@ -4,6 +4,7 @@ An agent's call does not end while one of them is unfinished. So whichever proce
 again also restarts them, under the same hooks and limits.
 """
 
+import re
 from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,10 +14,11 @@ from msgspec.structs import replace
 from retinue.errors import ToolError
 from retinue.events import MessageAdded, Outcome
 from retinue.messages import json_copy, wrapped
-from retinue.runtime.calls import own_copy, spawn
+from retinue.runtime.calls import spawn
 from retinue.runtime.context import Context
 from retinue.runtime.fields import shape_of
 from retinue.runtime.history.folds import DEFERRED
+from retinue.runtime.history.forgetting import bring_back
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.history.transcript import first_page
 from retinue.runtime.names import choices
@@ -72,7 +74,7 @@ async def catch_up(ctx: Context) -> bool:
         await await_thread(ctx)
     if thread.tasks and (not progress.answer or _has_news(ctx)):
         for task in _unreported(ctx):
-            _give_notice(ctx, task)
+            await _give_notice(ctx, task)
     if not progress.answer and (thread.writer is not record or not progress.due):
         asked = wrapped("request", "", (record.brief or "")[:500])
         ctx.run.record(MessageAdded(f"{GO_ON}\n{asked}", "notice", path=ctx.path))
@@ -122,27 +124,37 @@ def _has_news(ctx: Context) -> bool:
     return any(task.owner is ctx.record for task in _unreported(ctx))
 
 
-def _give_notice(ctx: Context, task: CallRecord) -> None:
+async def _give_notice(ctx: Context, task: CallRecord) -> None:
     assert task.outcome
+    is_stored_apart = task.outcome.blob and not task.outcome.shown
+    result = (await ctx.run.outcome_of(task)).text if is_stored_apart else first_page(task)
     attributes = f'task_id="{task.task_id}" status="{task.outcome.status}"'
-    text = f"{NOTICE}\n{wrapped('task_result', attributes, first_page(task))}"
+    text = f"{NOTICE}\n{wrapped('task_result', attributes, result)}"
     ctx.run.record(MessageAdded(text, "notice", f"result:{task.task_id}", task.path, path=ctx.path))
 
 
-def find_task(ctx: Context, task_id: str) -> CallRecord:
-    tasks = ctx.thread.tasks
+async def find_task(ctx: Context, task_id: str) -> CallRecord:
+    """A task of this conversation, which is read back if its turn has been forgotten."""
+    run, tasks = ctx.run, ctx.thread.tasks
+    is_known = task_id in tasks and tasks[task_id].path in run.history.calls
+    if not is_known and run.history.forgotten and re.fullmatch(r"t[0-9]+", task_id):
+        await run.lease.commit()
+        whole = await run.reader.replay()
+        task = whole.calls[ctx.path].nearest_thread().tasks.get(task_id)
+        if task and task.path not in run.history.calls:
+            bring_back(run.history, ctx.thread, task, whole)
     if task_id not in tasks:
         raise ToolError(f"You started no task {task_id}. {choices(task_id, tasks)}")
     return tasks[task_id]
 
 
-def give_result(ctx: Context, task: CallRecord) -> Outcome:
+async def give_result(ctx: Context, task: CallRecord) -> Outcome:
     """A finished task's result, as that of a call which asks for it. It is given once."""
     outcome = task.outcome
     assert outcome
     if task.background and ctx.mark(f"result:{task.task_id}"):
         note = f"Task {task.task_id} is {outcome.status}. {outcome.note}".strip()
-        return replace(own_copy(outcome), note=note)
+        return replace(await ctx.run.outcome_of(task), note=note)
     return Outcome(f"Task {task.task_id} is {outcome.status}, and you already have its result.")
 
 
@@ -155,7 +167,7 @@ class TaskStop(Tool):
         return shape_of({"task_id": str}, self.name)
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        run, task = ctx.run, find_task(ctx, values["task_id"])
+        run, task = ctx.run, await find_task(ctx, values["task_id"])
         if not task.background:
             raise ToolError(f"Task {task.task_id} is not in the background.")
         if any(request.kind == "unknown-outcome" for request in run.history.pending_in(task)):
@@ -167,7 +179,7 @@ class TaskStop(Tool):
             ctx.mark(f"stopped:{task.task_id}")
         run.stop(task, "its parent stopped it")
         run.rouse(task.root)
-        outcome = give_result(ctx, task)
+        outcome = await give_result(ctx, task)
         return replace(outcome, status="done") if outcome.status == "cancelled" else outcome
 
 

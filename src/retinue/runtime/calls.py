@@ -4,8 +4,6 @@ import asyncio
 import sys
 from typing import Literal
 
-from msgspec.structs import replace
-
 from retinue.errors import LimitReached, ToolError
 from retinue.events import Answer, CallMade, CallStarted, Outcome
 from retinue.messages import Json, json_copy
@@ -28,12 +26,7 @@ async def enter(parent: Context, record: CallRecord, call: Call) -> Outcome:
         if record.call is None:
             parent.branch.stalled.append(record)
         raise
-    return outcome if record.call else own_copy(outcome)
-
-
-def own_copy(outcome: Outcome) -> Outcome:
-    """A stored outcome, for Python code that may change its value in place."""
-    return replace(outcome, value=json_copy(outcome.value))
+    return outcome if record.call else await parent.run.outcome_of(record)
 
 
 def spawn(parent: Context, record: CallRecord, call: Call) -> None:

@@ -323,7 +323,7 @@ class Context[Deps = Any](Activity):
         self.store_usage()
         if not is_repeat:
             request = Request(
-                f"r{len(run.history.askings) + 1}",
+                f"r{run.history.request_count + 1}",
                 kind,
                 self.agent.name,
                 self.record.tool,

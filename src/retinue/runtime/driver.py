@@ -19,10 +19,13 @@ from retinue.events import (
     TurnReopened,
     TurnStarted,
 )
+from retinue.journal import Snapshot
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
 from retinue.runtime.history import History
+from retinue.runtime.history.forgetting import forget, old_turns
 from retinue.runtime.history.records import CallRecord
+from retinue.runtime.history.snapshots import snapshot_of
 from retinue.runtime.run import Run, Strand, end_leftovers
 from retinue.runtime.settling import settle
 from retinue.runtime.speaking import free_thread, pass_thread
@@ -30,6 +33,10 @@ from retinue.runtime.speaking import free_thread, pass_thread
 GRACE = 2.0
 """Seconds that effects in flight get when the caller's task is cancelled, and that stopped calls
 get to clean up."""
+SNAPSHOT_EVERY = 32
+"""Events after which a snapshot is stored, if it leaves a turn out."""
+SNAPSHOT_ANYWAY = 1000
+"""Events after which one is stored in any case."""
 MOVED_ON, CANCELLED = "the user sent a new message", "the user cancelled"
 
 
@@ -50,6 +57,8 @@ class Driver:
         self.run, self._agent = run, agent
         self.task = asyncio.current_task()
         self._length = run.lease.length
+        self._repeats: dict[str, bool] = {}
+        """By a message's token: whether an earlier turn has had it."""
 
     async def advance(self, post: Post | None) -> None:
         """Take the inbox and `post`, and go on."""
@@ -58,6 +67,8 @@ class Driver:
             has_news = history.is_stalled if isinstance(post, Resume) else post
             if lease.grant.was_paused and not has_news and await lease.release("paused"):
                 return
+            if history.forgotten:
+                await self._find_repeats(post)
             if isinstance(post, Answer) or (isinstance(post, Send) and history.pending):
                 check_agent(history, self._agent.name, run.setup.session)
             if lease.grant.was_paused:
@@ -85,7 +96,7 @@ class Driver:
     def _recover(self, post: Post | None) -> None:
         """After a crash or a suspend. A new message ends a turn that owes nobody anything."""
         run, history = self.run, self.run.history
-        moves_on = isinstance(post, Send) and not history.message(post.token)
+        moves_on = isinstance(post, Send) and not self._has_had(post)
         if not (run.lease.mail or isinstance(post, Send | Cancel)):
             check_agent(history, self._agent.name, run.setup.session)
         for turn in list(history.open_turns):
@@ -111,10 +122,13 @@ class Driver:
             if run.suspending:
                 if not run.effects_in_flight:
                     return
+            elif lease.mail and history.forgotten and await self._find_repeats(None):
+                continue
             else:
                 self._take_mail()
                 self._schedule()
                 if not any(strand.busy for strand in run.strands.values()):
+                    self._keep_snapshot()
                     await lease.release(history.status)
                     continue
             await run.changed()
@@ -138,6 +152,34 @@ class Driver:
                     status = "paused" if untouched else run.history.status_if_stopped
                     await run.lease.release(status, force=True)
 
+    def _keep_snapshot(self) -> None:
+        """At rest: forget old turns and store the rest, if that would spare a reader enough."""
+        history = self.run.history
+        since = history.length - history.snapshot_at
+        if since < SNAPSHOT_EVERY:
+            return
+        # The turns that have ended under this lease stay, since their results are yet to be read.
+        turns = old_turns(history, self._length)
+        if turns or since >= SNAPSHOT_ANYWAY:
+            past = forget(history, turns)
+            history.snapshot_at = history.length
+            self.run.lease.keep(Snapshot(snapshot_of(history), past))
+            self._repeats.clear()
+
+    async def _find_repeats(self, post: Post | None) -> bool:
+        """Look the keys of new messages up among the forgotten turns. False if none was new."""
+        run, has_looked = self.run, False
+        while sent := next(filter(None, map(self._unchecked, (post, *run.lease.mail))), None):
+            self._repeats[sent.token] = bool(await run.reader.find_turn(run.history, sent.token))
+            has_looked = True
+        return has_looked
+
+    def _unchecked(self, post: Post | None) -> Send | None:
+        return post if isinstance(post, Send) and post.token not in self._repeats else None
+
+    def _has_had(self, sent: Send) -> bool:
+        return bool(self.run.history.message(sent.token) or self._repeats.get(sent.token))
+
     def _take_mail(self) -> None:
         if self.run.lease.mail:
             for post in self.run.lease.take_mail():
@@ -160,7 +202,7 @@ class Driver:
 
     def _take_message(self, sent: Send) -> None:
         history = self.run.history
-        if history.message(sent.token):
+        if self._has_had(sent):
             return
         for turn in () if history.queue else list(history.resumable):
             # What a person has approved gets another try, since the sender may not know of it.
@@ -196,7 +238,7 @@ class Driver:
             self.run.close_below(turn, MOVED_ON)
 
     def _start_turn(self, sent: Send) -> None:
-        run, path = self.run, f"turn.{len(self.run.history.turns) + 1}"
+        run, path = self.run, f"turn.{self.run.history.turn_count + 1}"
         self._give_up_stalled()
         free_thread(run)
         salt = os.urandom(6).hex()

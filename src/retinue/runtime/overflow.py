@@ -9,6 +9,7 @@ from retinue.errors import ToolError
 from retinue.events import Marked, Outcome
 from retinue.runtime.context import Context
 from retinue.runtime.fields import shape_of
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.tool import Tool
 
 if TYPE_CHECKING:
@@ -41,13 +42,24 @@ class _ReadOutput(Tool):
         return shape_of({"call": str, "offset": int}, self.name)
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        record = ctx.run.history.calls.get(values["call"])
-        ours = record and record.parent and record.parent.nearest_thread() is ctx.thread
-        if not (record and ours and record.outcome and record.outcome.shown):
+        record = await _own_call(ctx, values["call"])
+        if not (record and record.outcome and record.outcome.shown):
             raise ToolError("None of your results was cut under that name.")
-        text, start = record.outcome.text, max(values["offset"], 0)
+        text, start = (await ctx.run.outcome_of(record)).text, max(values["offset"], 0)
         end = start + record.outcome.shown
         return Outcome(text[start:end] + (f"\n[Read on with offset={end}.]" if text[end:] else ""))
+
+
+async def _own_call(ctx: Context, path: str) -> CallRecord | None:
+    """A call that was made from this conversation, in however old a turn."""
+    history, own = ctx.run.history, ctx.record
+    if path not in history.calls and history.forgotten:
+        await ctx.run.lease.commit()
+        history = await ctx.run.reader.replay()
+        own = history.calls[ctx.path]
+    record = history.calls.get(path)
+    is_ours = record and record.parent and record.parent.nearest_thread() is own.nearest_thread()
+    return record if is_ours else None
 
 
 READ_OUTPUT = _ReadOutput()

@@ -8,12 +8,17 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from retinue.errors import CallFailed
 from retinue.events import AnswerRejected, CallFinished, Event, Outcome, TurnFinished
 from retinue.journal import Lease
+from retinue.journal.blobs import unloaded
+from retinue.messages import json_copy
 from retinue.models import Models
 from retinue.runtime.history import History
-from retinue.runtime.history.records import CallRecord, Turn
+from retinue.runtime.history.reader import Reader
+from retinue.runtime.history.records import CallRecord, Thread, Turn
 from retinue.runtime.hooks import Chain
 from retinue.runtime.limits import Limits
 from retinue.runtime.state.shared import State
@@ -125,6 +130,7 @@ class Run:
 
     def __init__(self, setup: Setup, lease: Lease, history: History) -> None:
         self.setup, self.lease, self.history = setup, lease, history
+        self.reader = Reader(lease.journal, setup.session)
         self.request_slots = asyncio.Semaphore(setup.limits.concurrent_requests)
         self.tool_slots = asyncio.Semaphore(setup.limits.concurrent_tools)
         self.uncounted: defaultdict[Turn, int] = defaultdict(int)
@@ -160,6 +166,21 @@ class Run:
         self.history.apply(self.lease.append(event))
         for listener in self.setup.listeners:
             listener(event)
+
+    async def outcome_of(self, record: CallRecord) -> Outcome:
+        """A finished call's whole outcome, as a copy whose value its taker may change."""
+        outcome = record.outcome
+        assert outcome
+        if outcome.blob or outcome.media:
+            await self.lease.commit()
+            return await self.reader.outcome(outcome)
+        return replace(outcome, value=json_copy(outcome.value))
+
+    async def load_media(self, thread: Thread) -> None:
+        """Load the attachments of a conversation, before a model or a hook reads it."""
+        if missing := unloaded(one for message in thread.messages for one in message.media):
+            await self.lease.commit()
+            await self.reader.load(missing, keep_names=True)
 
     def start(self, record: CallRecord, work: Callable[[Strand], Awaitable[object]]) -> None:
         """Run a call in a strand of its own."""

@@ -17,7 +17,7 @@ from retinue.errors import (
     ToolError,
 )
 from retinue.events import CallStalled, Outcome
-from retinue.messages import check_media, well_formed
+from retinue.messages import checked_media, well_formed
 from retinue.runtime.context import Context
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.masking import log_failure, masked
@@ -58,7 +58,8 @@ def _finish(ctx: Context, outcome: Any) -> None:
         raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
     ctx.refuse_if_stopped()
     try:
-        check_media(outcome.media)
+        if outcome.media or outcome.blob:  # Only the journal names blobs.
+            outcome = replace(outcome, media=checked_media(outcome.media), blob="")
         ctx.run.finish(ctx.record, fit(ctx, outcome), unknown=ctx.is_unknown)
     except (ConfigError, ToolError, TypeError, ValueError, RecursionError) as error:
         raise ToolError(f"It ran to its end, but its result was not kept. {error}") from None

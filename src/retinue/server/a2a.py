@@ -3,19 +3,21 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from hashlib import sha256
 from typing import Any
 
 from retinue import __version__
 from retinue.errors import RetinueError, UnknownSession, needs
-from retinue.events import Answered, Event
+from retinue.events import Answered
 from retinue.journal import UNFINISHED
 from retinue.messages import as_text
 from retinue.project.listing import latest_sessions
 from retinue.protocols.a2a import State, text_of
 from retinue.runtime.history import History
+from retinue.runtime.history.reader import Reader
 from retinue.server.site import Site
+from retinue.session.pages import read_page
 from retinue.session.result import result_of
 from retinue.session.session import Session
 
@@ -28,7 +30,6 @@ with needs("a2a"):
 
 
 OWNER = "a2a"
-POLL = 0.05
 _WORKING, _ASKING = State.TASK_STATE_WORKING, State.TASK_STATE_INPUT_REQUIRED
 _AT_OPERATOR = State.TASK_STATE_AUTH_REQUIRED
 _ENDED = {
@@ -149,8 +150,9 @@ class _Handler(RequestHandler):
             task, task_id = await self._task(message.task_id), message.task_id
             if message.context_id not in ("", task.context_id):
                 raise errors.InvalidParamsError("The task is in another context.")
-            stored = await self._events(task.context_id, 0)
-            if any(isinstance(e, Answered) and e.answer.token == key for e in stored):
+            number = _turn_of(task_id)
+            page = await read_page(self._reader(task.context_id), number + 1, 1)
+            if any(isinstance(e, Answered) and e.answer.token == key for e in page.events):
                 return task_id, None
             if task.status.state in _ENDED.values():
                 raise errors.UnsupportedOperationError("The task has ended.")
@@ -165,14 +167,14 @@ class _Handler(RequestHandler):
                     raise errors.InvalidParamsError("That context cannot take a new task now.")
             with suppress(errors.TaskNotFoundError):
                 history = await self._history(session.id)
-            if key in history.turns:
-                return _task_id(session.id, list(history.turns).index(key) + 1), None
+            if earlier := await self._reader(session.id).find_turn(history, key):
+                return _task_id(session.id, earlier.number), None
             is_queued = await self._is_queued(session.id)
             if is_queued and not message.context_id:  # The context is named after this message.
                 return _task_id(session.id, 1), None
             if history.open_turns or is_queued or "~" in session.id:
                 raise errors.InvalidParamsError("That context cannot take a new task now.")
-            task_id = _task_id(session.id, len(history.turns) + 1)
+            task_id = _task_id(session.id, history.turn_count + 1)
             action = session.send(text, key=key)
         try:
             return task_id, await self._site.host.start(session, action)
@@ -184,25 +186,33 @@ class _Handler(RequestHandler):
         history = History()
         yield (task := await self._task(task_id, history))
         ids = {"task_id": task.id, "context_id": task.context_id}
-        while task.status.state in going:
-            await asyncio.sleep(POLL)
-            before, task = task, await self._task(task_id, history)
-            for artifact in task.artifacts:
-                yield types.TaskArtifactUpdateEvent(**ids, artifact=artifact, last_chunk=True)
-            if task.status != before.status:
-                yield types.TaskStatusUpdateEvent(**ids, status=task.status)
+        if task.status.state not in going:
+            return
+        feed = self._site.host.events(task.context_id, after=history.length, owner=OWNER)
+        async with aclosing(feed):
+            async for event in feed:
+                if event.seq <= history.length:
+                    continue
+                before, task = task, await self._task(task_id, history)
+                for artifact in task.artifacts:
+                    yield types.TaskArtifactUpdateEvent(**ids, artifact=artifact, last_chunk=True)
+                if task.status != before.status:
+                    yield types.TaskStatusUpdateEvent(**ids, status=task.status)
+                if task.status.state not in going:
+                    return
 
-    async def _events(self, session: str, after: int) -> list[Event]:
-        with suppress(UnknownSession):
-            return await self._store.events(session, after=after, owner=OWNER)
-        return []
+    def _reader(self, session: str) -> Reader:
+        return self._store.reader(session, OWNER)
 
     async def _history(self, session: str, history: History | None = None) -> History:
         history = history or History()
         with suppress(UnknownSession):
             if not (history.length or self._site.has(await self._store.info(session))):
                 raise errors.TaskNotFoundError
-        history.extend(await self._events(session, history.length))
+            if history.length:
+                await self._reader(session).catch_up(history)
+            else:
+                vars(history).update(vars(await self._reader(session).open()))
         if not history.turn or history.turn.tool != self._agent:
             raise errors.TaskNotFoundError
         return history
@@ -219,18 +229,18 @@ class _Handler(RequestHandler):
         history = History()
         with suppress(errors.TaskNotFoundError):
             await self._history(session, history)
-        return await self._task(_task_id(session, len(history.turns) or 1), history)
+        return await self._task(_task_id(session, history.turn_count or 1), history)
 
     async def _task(self, task_id: str, history: History | None = None) -> Any:
-        session, _, number = task_id.partition("~")
+        session = task_id.partition("~")[0]
         is_queued, history = await self._is_queued(session), history or History()
         try:
             await self._history(session, history)
         except errors.TaskNotFoundError:
             if history.turn or not is_queued:
                 raise
-        if (turn := history.calls.get(f"turn.{number or 1}")) is None or turn.parent:
-            is_next = task_id == _task_id(session, len(history.turns) + 1)
+        if (turn := await self._reader(session).turn(history, _turn_of(task_id))) is None:
+            is_next = task_id == _task_id(session, history.turn_count + 1)
             if not (is_queued and is_next and not history.open_turns):
                 raise errors.TaskNotFoundError
             return types.Task(id=task_id, context_id=session, status={"state": _WORKING})
@@ -258,6 +268,12 @@ class _Handler(RequestHandler):
             )
             task.status.message.CopyFrom(message)
         return task
+
+
+def _turn_of(task_id: str) -> int:
+    """The number of a task's turn, or 0 if its id has none that could be."""
+    number = task_id.partition("~")[2] or "1"
+    return int(number) if re.fullmatch("[1-9][0-9]{0,8}", number) else 0
 
 
 def _task_id(session: str, turn: int) -> str:

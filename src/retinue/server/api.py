@@ -1,6 +1,7 @@
 """The HTTP API. It has no guard of its own: `listening.guarded` or your own service adds that."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
 from typing import Annotated, Any
@@ -11,12 +12,13 @@ from msgspec.structs import asdict
 
 from retinue import __version__, errors
 from retinue.errors import needs
-from retinue.events import MessageQueued, TurnStarted
+from retinue.events import CallFinished
 from retinue.graph import draw
 from retinue.journal import StoredStatus
 from retinue.messages import Json, well_formed
 from retinue.server.site import Site
 from retinue.server.views import call_view, session_view
+from retinue.session.pages import TURNS, read_page
 from retinue.session.session import Session
 
 with needs("server"):
@@ -135,12 +137,8 @@ def _add_actions(app: FastAPI, site: Site) -> None:
         session: Session[Any], prompt: str, key: str | None, wait: bool
     ) -> Response:
         with suppress(errors.UnknownSession):
-            for event in await session.events() if key and not wait else ():
-                is_repeat = isinstance(event, TurnStarted | MessageQueued) and (
-                    (event.token, event.prompt) == (key, well_formed(prompt))
-                )
-                if is_repeat:  # It stores nothing, so there is nothing to wait for.
-                    return _json({"session": session.id}, 202)
+            if key and not wait and await _prompt_under(session, key) == well_formed(prompt):
+                return _json({"session": session.id}, 202)  # A repeat stores nothing to wait for.
         return await carry_out(session, session.send(prompt, key=key), wait)
 
     @app.post("/api/sessions", status_code=202)
@@ -182,6 +180,14 @@ def _add_actions(app: FastAPI, site: Site) -> None:
         return await carry_out(session, session.resume(), wait)
 
 
+async def _prompt_under(session: Session[Any], key: str) -> str | None:
+    reader = session.store.reader(session.id)
+    history = await reader.open()
+    turn = await reader.turn(history, key)
+    sent = turn.turn.message if turn else history.queue.get(key)
+    return sent.prompt if sent else None
+
+
 def _add_views(app: FastAPI, site: Site) -> None:
     @app.get("/health")
     async def health() -> Response:
@@ -200,14 +206,25 @@ def _add_views(app: FastAPI, site: Site) -> None:
     async def call(id: str, path: str) -> Response:
         """One call's arguments, result, tokens and cost."""
         await site.info(id)
-        if (view := call_view(await site.host.store.events(id), path)) is None:
+        reader, view = site.host.store.reader(id), None
+        if number := re.match(r"turn\.([1-9][0-9]{0,8})(/|$)", path):
+            page = await read_page(reader, int(number[1]) + 1, 1)
+            own = await reader.whole([event for event in page.events if event.path == path])
+            events = [*page.events, *(event for event in own if isinstance(event, CallFinished))]
+            view = await asyncio.to_thread(call_view, events, path)
+        if view is None:
             raise HTTPException(404, "There is no such call.")
         return _json(view)
 
     @app.get(SESSION)  # It matches whatever follows an id too, so it is the last of a session's.
-    async def show(id: str) -> Response:
-        """Its latest result, and each turn's replies and calls."""
-        return _json(session_view(await site.info(id), await site.host.store.events(id)))
+    async def show(
+        id: str,
+        before: Annotated[int | None, Query(ge=1, le=10**9)] = None,
+        limit: Annotated[int, Query(ge=1, le=200)] = TURNS,
+    ) -> Response:
+        """Its latest result, and the replies and calls of its latest turns or those before one."""
+        info, page = await site.info(id), await read_page(site.host.store.reader(id), before, limit)
+        return _json(await asyncio.to_thread(session_view, info, page))
 
     @app.get("/api/requests")
     async def requests() -> Response:

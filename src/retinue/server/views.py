@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from retinue.events import AnswerReplaced, Event, ModelReplied
 from retinue.journal import SessionInfo
 from retinue.messages import Json
-from retinue.runtime.history import History
+from retinue.session.pages import Page
 from retinue.session.result import result_of
 from retinue.tree import CallTree, Node
 
@@ -15,9 +15,8 @@ from retinue.tree import CallTree, Node
 _MARKDOWN = MarkdownIt("js-default").disable("image")
 
 
-def session_view(info: SessionInfo, events: Sequence[Event]) -> Json:
-    history = History()
-    history.extend(events)
+def session_view(info: SessionInfo, page: Page) -> Json:
+    history, events = page.history, page.events
     said: dict[str, list[str]] = {}
     for event in events:
         if isinstance(event, ModelReplied) and not event.parent and event.reply.text:
@@ -25,7 +24,13 @@ def session_view(info: SessionInfo, events: Sequence[Event]) -> Json:
         elif isinstance(event, AnswerReplaced) and said.get(event.path):
             said[event.path][-1] = event.text
     turns = [_turn(turn, said.get(turn.path, [])) for turn in CallTree(events).turns]
-    stands = {"status": info.status, "info": info, "seq": history.length, "turns": turns}
+    stands = {
+        "status": info.status,
+        "info": info,
+        "seq": history.length,
+        "earlier": page.earlier,
+        "turns": turns,
+    }
     return result_of(info.id, history).to_json() | stands
 
 

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from retinue.errors import StoreError
 from retinue.events import Event, TurnStarted
-from retinue.journal import Cursor, Profile, acquire
-from retinue.journal.codec import encode
+from retinue.journal import Lease, Profile, StoredStatus, acquire
+from retinue.journal.blobs import Blobs
+from retinue.journal.codec import round_trip
 from retinue.runtime.agent import Agent
 from retinue.runtime.history import History
 from retinue.session.session import Session
@@ -17,18 +18,22 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
 
     Returns False if the target already has it, so it is safe to repeat.
     """
-    lease, events = await acquire(source.journal, session, Profile(""), Cursor(), None)
+    reader = source.reader(session)
+    history = await reader.open()
+    lease, fresh = await acquire(source.journal, session, Profile(""), history.cursor, None)
     if lease is None:
         raise StoreError(f"Session {session} is running. Copy it once it is at rest.")
-    history = History()
-    history.extend(events)
-    status = "paused" if lease.grant.was_paused else history.status_if_stopped
     try:
+        await reader.fold(history, fresh)
+        events, blobs = await reader.events(), Blobs()
+        bodies = [round_trip(event, blobs)[0] for event in events]
         info = await source.info(session)
         # It is no longer its pool's, whose workers use the old store.
         origin = {key: value for key, value in info.origin.items() if key != "cluster"}
-        info = replace(info, status=status, origin=origin if origin.get("folder") else {})
-        copied = await target.journal.restore(info, list(map(encode, events)), lease.mail)
+        info = replace(
+            info, status=_status(lease, history), origin=origin if origin.get("folder") else {}
+        )
+        copied = await target.journal.restore(info, bodies, blobs, lease.mail)
         # One store can go by two names, and then it is this very lease that shows.
         if not copied and (await target.info(session)).status == "running":
             raise StoreError(
@@ -40,10 +45,14 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
                 "Delete one of the two."
             )
     except BaseException:
-        await lease.release(status, force=True)
+        await lease.release(_status(lease, history), force=True)
         raise
     await Session(Agent(info.agent), id=session, store=source).cancel_under(lease, history)
     return copied
+
+
+def _status(lease: Lease, history: History) -> StoredStatus:
+    return "paused" if lease.grant.was_paused else history.status_if_stopped
 
 
 def _continues(copy: list[Event], original: list[Event], history: History) -> bool:

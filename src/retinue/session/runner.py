@@ -4,16 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from retinue.errors import KeyReused, RetinueError, UnknownSession
+from retinue.errors import KeyReused, StoreError, UnknownSession
 from retinue.events import Answer, Cancel, Event, Post, Resume, Send, Submitted
 from retinue.journal import UNFINISHED, Lease, Profile, acquire
 from retinue.runtime.agent import Agent
 from retinue.runtime.approvals import check_taken
 from retinue.runtime.driver import Driver
 from retinue.runtime.history import History
+from retinue.runtime.history.reader import Reader
 from retinue.runtime.run import Run, Setup
 from retinue.session.follow import Follower
 from retinue.session.store import Store
@@ -30,24 +30,23 @@ EXPLAIN = 5.0
 class Runner:
     """The part of a `Session` that takes the lease and runs, or else posts and follows."""
 
-    def __init__(self, agent: Agent[Any], store: Store, profile: Profile, setup: Setup) -> None:
+    def __init__(
+        self, agent: Agent[Any], store: Store, profile: Profile, setup: Setup, *, is_new: bool
+    ) -> None:
         self._agent, self._store, self._profile, self._setup = agent, store, profile, setup
         self._id, self._journal = setup.session, store.journal
+        self.reader = Reader(store.journal, setup.session, profile.owner)
         self._follower = Follower(setup.listeners)
         self._history: History | None = None
         """The fold so far. An operation takes it while it runs, so none is ever shared."""
+        self._is_new = is_new
+        """Its id has just been made up, so there is nothing to read before the first message."""
         self.driver: Driver | None = None
         self.suspends = 0
 
     async def read(self) -> History:
-        history, self._history = self._history or History(), None
-        try:
-            await self._catch_up(history)
-        except UnknownSession:
-            self._history = history  # So that it is never taken for a later session with its id.
-            raise
-        self._history = history
-        return history
+        self._history = await self._take_history()
+        return self._history
 
     async def check_identity(self) -> None:
         """Raises `UnknownSession` if the session that it has read has since been deleted."""
@@ -56,12 +55,19 @@ class Runner:
 
     async def advance(self, post: Post | None, cluster: Cluster | None) -> History:
         """Return when the session is at rest, or this process has been suspended."""
-        history, self._history = self._history or History(), None
+        history, suspends = History(), self.suspends
+        is_new, self._is_new = self._is_new, False
+        try:
+            if not is_new:
+                history = await self._take_history()
+        except UnknownSession:
+            if self._history or not isinstance(post, Send):  # A message creates the session.
+                raise
         try:
             if cluster and post:
-                await self._run_on(cluster, history, post)
+                await self._run_on(cluster, history, post, suspends)
             else:
-                await self._run_here(history, post)
+                await self._run_here(history, post, suspends)
         except UnknownSession:
             self._history = history
             raise
@@ -97,16 +103,15 @@ class Runner:
         if lease.error:
             raise lease.error
 
-    async def _run_here(self, history: History, post: Post | None) -> None:
+    async def _run_here(self, history: History, post: Post | None, suspends: int) -> None:
         """Run the session if its lease is free. Else leave the post for the holder, and follow."""
-        suspends = self.suspends
         # A `Resume` must not outlast the run that is under way, and try it again if it fails.
         mailed = None if isinstance(post, Resume) else post
         lease, _ = await self._acquire(history, mailed, post)
         if lease:
             return await self.drive(lease, history, post, suspended=suspends != self.suspends)
         if isinstance(post, Send):
-            _check_key(history, post, await self._journal.posts(self._id))
+            await self._check_key(history, post, await self._journal.posts(self._id))
         with self._follower.watching(self._journal, self._id) as change:
             while not lease:
                 if isinstance(post, Answer):
@@ -119,11 +124,8 @@ class Runner:
                 self._retell(events, deltas)
         await self.drive(lease, history, None, suspended=suspends != self.suspends)
 
-    async def _run_on(self, cluster: Cluster, history: History, post: Post) -> None:
+    async def _run_on(self, cluster: Cluster, history: History, post: Post, suspends: int) -> None:
         """Leave the post for the pool, and follow until the session is at rest."""
-        suspends = self.suspends
-        with suppress(UnknownSession):  # A message creates it, and any other post is refused below.
-            await self._catch_up(history)
         with self._follower.watching(self._journal, self._id) as change:
             events = await self._submit(cluster, history, post)
             self._follower.tell([], [Submitted(path="", time=time.time())])
@@ -132,7 +134,7 @@ class Runner:
             while suspends == self.suspends:
                 deltas = self._follower.take_deltas()
                 status = (await self._journal.info(self._id, self._profile.owner)).status
-                self._retell(await self._catch_up(history), deltas)
+                self._retell(await self.reader.catch_up(history), deltas)
                 if status not in UNFINISHED:
                     return
                 if isinstance(post, Answer):
@@ -156,14 +158,20 @@ class Runner:
         if not isinstance(post, Send):
             return []
         waiting = await self._journal.posts(self._id)  # First, since a worker may be taking them.
-        events = await self._catch_up(history)
-        _check_key(history, post, waiting)
+        events = await self.reader.catch_up(history)
+        await self._check_key(history, post, waiting)
         return events
 
-    async def _catch_up(self, history: History) -> list[Event]:
-        events = await self._journal.read(self._id, self._profile.owner, history.cursor)
-        history.extend(events)
-        return events
+    async def _take_history(self) -> History:
+        history, self._history = self._history, None
+        if not (history and history.length):
+            return await self.reader.open()
+        try:
+            await self.reader.catch_up(history)
+        except UnknownSession:
+            self._history = history  # So that it is never taken for a later session with its id.
+            raise
+        return history
 
     async def _acquire(
         self, history: History, mailed: Post | None, post: Post | None
@@ -172,12 +180,12 @@ class Runner:
             self._journal, self._id, self._profile, history.cursor, mailed
         )
         try:
-            history.extend(events)
+            await self.reader.fold(history, events)
             if isinstance(post, Send):
-                _check_key(history, post, lease.mail if lease else ())
-        except RetinueError as error:
+                await self._check_key(history, post, lease.mail if lease else ())
+        except BaseException as error:
             if lease:
-                status = history.status_if_stopped if isinstance(error, KeyReused) else "failed"
+                status = "failed" if isinstance(error, StoreError) else history.status_if_stopped
                 await lease.release("paused" if lease.grant.was_paused else status, force=True)
             raise
         return lease, events
@@ -186,9 +194,10 @@ class Runner:
         if not self.driver:  # Else the listeners hear it all at first hand.
             self._follower.tell(events, deltas)
 
-
-def _check_key(history: History, sent: Send, waiting: Sequence[Post]) -> None:
-    """The first message with a key counts. Another that differs from it would be lost."""
-    rivals = (post for post in waiting if isinstance(post, Send) and post.token == sent.token)
-    if (history.message(sent.token) or next(rivals, sent)) != sent:
-        raise KeyReused(f"The key {sent.token!r} came with another message. Use a new one.")
+    async def _check_key(self, history: History, sent: Send, waiting: Sequence[Post]) -> None:
+        """The first message with a key counts. Another that differs from it would be lost."""
+        turn = await self.reader.turn(history, sent.token)
+        first = turn.turn.message if turn else history.queue.get(sent.token)
+        rivals = (post for post in waiting if isinstance(post, Send) and post.token == sent.token)
+        if (first or next(rivals, sent)) != sent:
+            raise KeyReused(f"The key {sent.token!r} came with another message. Use a new one.")

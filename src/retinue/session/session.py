@@ -13,7 +13,16 @@ from retinue.delegation.transfer import Cast
 from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
 from retinue.events import Answer, Cancel, Event, Post, Request, Resume, Send
 from retinue.journal import Lease, Profile
-from retinue.messages import MAX_DEPTH, Json, Media, as_text, check_media, is_too_deep, well_formed
+from retinue.journal.blobs import names_blob
+from retinue.messages import (
+    MAX_DEPTH,
+    Json,
+    Media,
+    as_text,
+    checked_media,
+    is_too_deep,
+    well_formed,
+)
 from retinue.models import Model, Models
 from retinue.models.resolve import Choice
 from retinue.permissions.policy import parse_rules
@@ -22,6 +31,7 @@ from retinue.runtime.approvals import check_fit, open_request
 from retinue.runtime.driver import check_agent
 from retinue.runtime.edited_calls import is_edit
 from retinue.runtime.history import History
+from retinue.runtime.history.records import CallRecord
 from retinue.runtime.hooks import Hook
 from retinue.runtime.limits import Limits
 from retinue.runtime.run import Listener, Setup
@@ -96,7 +106,7 @@ class Session[Output = str]:
             self._listeners,
             call_for_value,
         )
-        self._runner = Runner(agent, self.store, self._profile, self._setup)
+        self._runner = Runner(agent, self.store, self._profile, self._setup, is_new=id is None)
 
     @property
     def origin(self) -> Json:
@@ -224,6 +234,8 @@ class Session[Output = str]:
                         last = event.seq
                         if lease and last > lease.committed:
                             await lease.commit()
+                        if names_blob(event):
+                            (event,) = await self._runner.reader.whole([event])
                     yield event
             work.result()
         except GeneratorExit:
@@ -239,7 +251,8 @@ class Session[Output = str]:
 
     async def result(self) -> Result[Output]:
         """How the latest turn stands, without running anything."""
-        return self._result(await self._runner.read())
+        history = await self._runner.read()
+        return self._result(history, history.latest)
 
     async def pending(self) -> list[Request]:
         return pending_of(await self._runner.read())
@@ -269,12 +282,14 @@ class Session[Output = str]:
 
     async def _advance(self, post: Post, token: str = "") -> Result[Output]:
         """`token` names the turn whose result is wanted, if that is not the latest."""
-        return self._result(await self._runner.advance(post, self.cluster), token)
-
-    def _result(self, history: History, token: str = "") -> Result[Output]:
-        if token and token not in history.turns:
+        history = await self._runner.advance(post, self.cluster)
+        turn = await self._runner.reader.turn(history, token) if token else history.latest
+        if token and turn is None:
             return result_while_queued(self.id, history)
-        turn, output = history.turns.get(token) or history.latest, self.agent.output
+        return self._result(history, turn)
+
+    def _result(self, history: History, turn: CallRecord | None) -> Result[Output]:
+        output = self.agent.output
         if turn and self.agent.transfers:  # The type is that of the agent that answered.
             output = Cast.of(self.agent).agents.get(turn.agent, self.agent).output
         return result_of(self.id, history, turn, output.load if output else None)
@@ -285,9 +300,7 @@ def _token() -> str:
 
 
 def _attachments(media: Sequence[Media]) -> tuple[Media, ...]:
-    given = (media,) if isinstance(media, Media | str | bytes) else tuple(media or ())
-    check_media(given)
-    return tuple(Media(well_formed(one.mime), bytes(one.data)) for one in given)
+    return checked_media((media,) if isinstance(media, Media | str | bytes) else media or ())
 
 
 def _text(value: Any) -> str:

@@ -10,7 +10,6 @@ from uuid import UUID
 from retinue.errors import ConfigError, StoreError
 from retinue.events import Cancel, Event, Request
 from retinue.journal import (
-    Cursor,
     Profile,
     SessionInfo,
     StoredStatus,
@@ -20,7 +19,7 @@ from retinue.journal import (
 )
 from retinue.journal.base import without_password
 from retinue.messages import well_formed
-from retinue.runtime.history import History
+from retinue.runtime.history.reader import Reader
 
 Location = str | os.PathLike[str] | None
 Label = str | int | UUID
@@ -67,12 +66,14 @@ class Store:
         self, session: str, *, after: int = 0, owner: Label | None = None
     ) -> list[Event]:
         """The stored events whose `seq` is above `after`."""
-        return await self.journal.read(session, label_text(owner, "owner"), Cursor(max(after, 0)))
+        return await self.reader(session, owner).events(max(after, 0))
 
     async def pending(self, session: str, *, owner: Label | None = None) -> list[Request]:
-        history = History()
-        history.extend(await self.events(session, owner=owner))
-        return list(history.pending.values())
+        return list((await self.reader(session, owner).open()).pending.values())
+
+    def reader(self, session: str, owner: Label | None = None) -> Reader:
+        """For retinue's own views of a session."""
+        return Reader(self.journal, session, label_text(owner, "owner"))
 
     async def delete(self, session: str, *, owner: Label | None = None) -> None:
         """Delete a session and its text. One that runs is cancelled first."""
@@ -88,7 +89,8 @@ class Store:
     async def _stop(self, session: str, owner: Label | None) -> None:
         if (await self.info(session, owner=owner)).status != "running":
             return
-        lease, _ = await acquire(self.journal, session, Profile(""), Cursor(), Cancel())
+        cursor = (await self.reader(session).open()).cursor
+        lease, _ = await acquire(self.journal, session, Profile(""), cursor, Cancel())
         if lease:  # It has just come to rest.
             await lease.release("cancelled", force=True)
         while (await self.info(session)).status == "running":

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any, Self
 
-from retinue.definitions import Definition, read_body, read_definition
+from retinue.definitions import Definition
 from retinue.definitions.discovery import SKIPPED, is_inside, locate
-from retinue.definitions.reader import is_skill_file
+from retinue.definitions.reader import is_skill_file, read_body, read_definition
 from retinue.errors import ConfigError, ToolError
 from retinue.messages import wrapped
 from retinue.models import Model

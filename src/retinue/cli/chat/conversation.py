@@ -25,6 +25,7 @@ from retinue.events import Request
 from retinue.messages import Usage
 from retinue.models.prices import total
 from retinue.project import Launch, Project
+from retinue.session.pages import TURNS, recent_events
 from retinue.session.session import Session
 from retinue.session.store import Store
 
@@ -191,7 +192,10 @@ class Chat:
 
     async def _catch_up(self) -> None:
         with suppress(UnknownSession):
-            stored = await self._session.events(self.view.seen)
+            if self.view.seen:
+                stored = await self._session.events(self.view.seen)
+            else:
+                stored = await recent_events(self._session.store.reader(self._session.id), TURNS)
             for event in stored:
                 if event.seq > self.view.seen:
                     self.view.apply(event, quietly=event.seq <= stored[-1].seq - REPLAYED)

@@ -4,28 +4,33 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary, finalize
 
 import msgspec
 
 from retinue.events import Event, Post, Send
 from retinue.journal.base import (
+    ALL,
     TITLE,
     Grant,
     Hearer,
     Journal,
     Mail,
+    PastTurn,
     Profile,
     SessionInfo,
+    Snapshot,
     StoredStatus,
     Write,
     decode_info,
     renews_origin,
+    token_digest,
     unknown_session,
 )
+from retinue.journal.blobs import Blobs
 from retinue.journal.codec import Cursor, decode_events, decode_post, encode
 from retinue.journal.postgres.connection import Db, Link
 from retinue.journal.postgres.notices import CHANNEL, notices
@@ -127,7 +132,7 @@ class PostgresJournal(Journal):
                 elif post and not grant:
                     _post(db, row.key, post)
             # Read with no lock held, lest a reader that freezes stop the server in mid-answer.
-            events = self._read(db, session, None, after)
+            events = self._read(db, session, None, after, ALL)
             return grant, events, _mail(db, [row.key]).get(row.key, []) if grant else []
 
         try:
@@ -177,10 +182,14 @@ class PostgresJournal(Journal):
             return {place for (place,) in db.execute(APPEND, values)}
 
         def work(db: Db) -> tuple[set[int], set[int], dict[int, Mail]]:
-            if not any(write.release for write in writes):
+            if not any(write.release or write.blobs or write.snapshot for write in writes):
                 return append(db), set(), {}
             with db.transaction():  # A second statement sees what was posted before the lock.
                 held = append(db)
+                for write in (write for n, write in numbered if n in held):
+                    _add_blobs(db, write.grant.key, write.blobs)
+                    if write.snapshot:
+                        _add_snapshot(db, write.grant.key, write.snapshot)
                 ends = [
                     (w.grant.key, w.release, w.force)
                     for n, w in numbered
@@ -215,8 +224,35 @@ class PostgresJournal(Journal):
     def watch(self, session: str, hear: Hearer) -> AbstractContextManager[None]:
         return self._link.watchers.watch(session, hear)
 
-    async def read(self, session: str, owner: str | None, after: Cursor) -> list[Event]:
-        return await self._link.run(lambda db: self._read(db, session, owner, after))
+    async def read(self, session: str, owner: str | None, after: Cursor, limit: int) -> list[Event]:
+        return await self._link.run(lambda db: self._read(db, session, owner, after, limit))
+
+    async def snapshot(self, session: str, owner: str | None) -> bytes | None:
+        select = "SELECT body FROM retinue.sessions LEFT JOIN retinue.snapshots USING (key)"
+        rows = await self._link.run(lambda db: self._find(db, select, session, owner))
+        return cast(bytes | None, rows[0][0])
+
+    async def past_turn(self, session: str, which: str | int) -> PastTurn | None:
+        column, value = (
+            ("token", token_digest(which)) if isinstance(which, str) else ("number", which)
+        )
+        select = (
+            "SELECT number, first, last FROM retinue.sessions LEFT JOIN retinue.past_turns "
+            f"ON past_turns.key = sessions.key AND {column} = %(which)s"
+        )
+        rows = await self._link.run(lambda db: self._find(db, select, session, None, which=value))
+        number, first, last = rows[0]
+        return PastTurn(number, "", first, last) if number else None
+
+    async def blobs(self, session: str, digests: Collection[str]) -> Blobs:
+        select = (
+            "SELECT digest, body FROM retinue.sessions LEFT JOIN retinue.blobs "
+            "ON blobs.key = sessions.key AND digest = ANY(%(digests)s)"
+        )
+        rows = await self._link.run(
+            lambda db: self._find(db, select, session, None, digests=list(digests))
+        )
+        return {digest: body for digest, body in rows if digest}
 
     async def posts(self, session: str) -> list[Post]:
         def work(db: Db) -> list[Post]:
@@ -245,7 +281,7 @@ class PostgresJournal(Journal):
         )
 
     async def restore(
-        self, info: SessionInfo, bodies: Sequence[bytes], posts: Sequence[Post]
+        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Post]
     ) -> bool:
         def work(db: Db) -> bool:
             with db.transaction():
@@ -264,6 +300,7 @@ class PostgresJournal(Journal):
                         "FROM unnest(%b::bytea[]) WITH ORDINALITY e (body, seq)",
                         (key, list(bodies)),
                     )
+                    _add_blobs(db, key, blobs)
                     for post in posts:
                         _post(db, key, post)
             return bool(added)
@@ -313,16 +350,22 @@ class PostgresJournal(Journal):
                 )
         return row
 
-    def _read(self, db: Db, session: str, owner: str | None, after: Cursor) -> list[Event]:
+    def _read(
+        self, db: Db, session: str, owner: str | None, after: Cursor, limit: int
+    ) -> list[Event]:
         select = (
             "SELECT length, body FROM retinue.sessions "
-            "LEFT JOIN retinue.events ON events.key = sessions.key AND seq >= %(start)s"
+            "LEFT JOIN retinue.events ON events.key = sessions.key "
+            "AND seq BETWEEN %(start)s AND %(end)s"
         )
-        rows = self._find(db, select, session, owner, "ORDER BY seq", start=after.start)
-        return decode_events(session, [body for _, body in rows if body], after, rows[0][0])
+        rows = self._find(
+            db, select, session, owner, "ORDER BY seq", start=after.start, end=after.seq + limit
+        )
+        least = after.least(rows[0][0], limit)
+        return decode_events(session, [body for _, body in rows if body], after, least)
 
     def _find(
-        self, db: Db, select: str, session: str, owner: str | None, tail: str = "", **values: int
+        self, db: Db, select: str, session: str, owner: str | None, tail: str = "", **values: Any
     ) -> list[Any]:
         theirs = "" if owner is None else "AND owner = %(owner)s"
         query = f"{select} WHERE id = %(id)s {theirs} {tail}"
@@ -344,6 +387,26 @@ def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:
 def _info(row: Any) -> SessionInfo:
     session, status, title, *rest = row
     return decode_info(session, status, title.decode(), *rest)
+
+
+def _add_blobs(db: Db, key: int, blobs: Blobs) -> None:
+    for digest, body in blobs.items():
+        query = "INSERT INTO retinue.blobs VALUES (%s, %s, %b) ON CONFLICT DO NOTHING"
+        db.execute(query, (key, digest, body))
+
+
+def _add_snapshot(db: Db, key: int, snapshot: Snapshot) -> None:
+    db.execute(
+        "INSERT INTO retinue.snapshots VALUES (%s, %b) "
+        "ON CONFLICT (key) DO UPDATE SET body = excluded.body",
+        (key, snapshot.data),
+    )
+    rows = [(one.number, token_digest(one.token), one.first, one.last) for one in snapshot.turns]
+    db.execute(
+        "INSERT INTO retinue.past_turns SELECT %s, * "
+        "FROM unnest(%b::bigint[], %b::bytea[], %b::bigint[], %b::bigint[]) ON CONFLICT DO NOTHING",
+        (key, *_columns(rows, 4)),
+    )
 
 
 def _post(db: Db, key: int, post: Post) -> None:

@@ -31,7 +31,20 @@ MIGRATIONS = [
         key bigint REFERENCES retinue.sessions ON DELETE CASCADE,
         number bigint GENERATED ALWAYS AS IDENTITY, body bytea NOT NULL, PRIMARY KEY (key, number));
     """,
-    "SELECT",  # Format 2 only adds kinds of event, which older releases must not misread.
+    """
+    ALTER TABLE retinue.sessions
+        ADD COLUMN wake_at timestamptz, ADD COLUMN parent bigint, ADD COLUMN parent_length bigint;
+    CREATE TABLE retinue.snapshots (
+        key bigint PRIMARY KEY REFERENCES retinue.sessions ON DELETE CASCADE, body bytea NOT NULL);
+    CREATE TABLE retinue.past_turns (
+        key bigint REFERENCES retinue.sessions ON DELETE CASCADE, number bigint,
+        token bytea NOT NULL, first bigint NOT NULL, last bigint NOT NULL,
+        PRIMARY KEY (key, number));
+    CREATE INDEX ON retinue.past_turns (key, token);
+    CREATE TABLE retinue.blobs (
+        key bigint REFERENCES retinue.sessions ON DELETE CASCADE, digest text,
+        body bytea NOT NULL, PRIMARY KEY (key, digest));
+    """,
 ]
 
 

@@ -31,8 +31,24 @@ SCHEMA = (
     """CREATE TABLE inbox (
         number INTEGER PRIMARY KEY AUTOINCREMENT, key INTEGER NOT NULL, body BLOB NOT NULL)""",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
+    "PRAGMA user_version = 1",
 )
+MIGRATIONS = {
+    2: (
+        "ALTER TABLE sessions ADD COLUMN wake_at REAL",
+        "ALTER TABLE sessions ADD COLUMN parent INTEGER",
+        "ALTER TABLE sessions ADD COLUMN parent_length INTEGER",
+        "CREATE TABLE snapshots (key INTEGER PRIMARY KEY, body BLOB NOT NULL)",
+        """CREATE TABLE past_turns (
+            key INTEGER, number INTEGER, token BLOB NOT NULL, first INTEGER NOT NULL,
+            last INTEGER NOT NULL, PRIMARY KEY (key, number)) WITHOUT ROWID""",
+        "CREATE INDEX past_turns_by_token ON past_turns (key, token)",
+        """CREATE TABLE blobs (
+            key INTEGER NOT NULL, digest TEXT NOT NULL, body BLOB NOT NULL,
+            UNIQUE (key, digest))""",
+    ),
+}
+"""By the format to which they bring a store. `SCHEMA` is that of format 1."""
 MENDS = {
     sqlite3.SQLITE_BUSY: "Another program keeps it locked; stop that program and try again.",
     sqlite3.SQLITE_FULL: "Free some disk space, then resume the session.",
@@ -50,6 +66,18 @@ def store_error(path: str, error: sqlite3.Error | OSError) -> StoreError:
 
 def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _version(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    """Bring a store up to date. It runs in one transaction, so a kill leaves the old format."""
+    for version in range(_version(db) + 1, FORMAT + 1):
+        for statement in MIGRATIONS[version]:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {version}")
 
 
 class _Connection:
@@ -91,7 +119,8 @@ class Database:
         self._patient = self._quick = _Connection(path, BUSY_SECONDS, "FULL")
         if self._patient.transact(self._is_blank, write=False):
             self._create()
-        self._upgrade()
+        self.is_current = self._upgrade()
+        """False for an older store that is read-only, which lacks the later tables."""
         if path != MEMORY:
             self._quick = _Connection(path, 0, "NORMAL")
             self._locks = os.open(f"{path}-leases", os.O_RDWR | os.O_CREAT, os.stat(path).st_mode)
@@ -169,29 +198,29 @@ class Database:
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
         (application,) = db.execute("PRAGMA application_id").fetchone()
-        (version,) = db.execute("PRAGMA user_version").fetchone()
         if application != APPLICATION_ID:
             if db.execute("SELECT 1 FROM sqlite_master").fetchone():
                 raise StoreError(f"{self.path} is another program's database. Choose another path.")
             return True
-        refuse_newer(self.path, version, FORMAT)
+        refuse_newer(self.path, _version(db), FORMAT)
         return False
 
-    def _upgrade(self) -> None:
-        """Format 2 only adds kinds of event. Its number keeps older releases out."""
-        db = self._patient.db
+    def _upgrade(self) -> bool:
         try:
-            if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
-                db.execute(f"PRAGMA user_version = {FORMAT}")
+            if _version(self._patient.db) < FORMAT:
+                self._patient.transact(_migrate, write=True)
         except sqlite3.OperationalError as error:
-            if _code(error) != sqlite3.SQLITE_READONLY:  # It can still be read.
+            if _code(error) != sqlite3.SQLITE_READONLY:
                 raise
+            return False
+        return True
 
     def _create(self) -> None:
         def create(db: sqlite3.Connection) -> None:
             if self._is_blank(db):  # Another process may have got there first.
                 for statement in SCHEMA:
                     db.execute(statement)
+                _migrate(db)
 
         # This pragma does not wait for a lock, as statements do.
         for _ in range(BUSY_SECONDS * 100):

@@ -5,30 +5,37 @@ import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 from retinue.events import Event, Post, Send
 from retinue.journal.base import (
+    ALL,
     TITLE,
     Grant,
     Journal,
     Mail,
+    PastTurn,
     Profile,
     SessionInfo,
+    Snapshot,
     StoredStatus,
     Write,
     decode_info,
     renews_origin,
+    token_digest,
     unknown_session,
 )
+from retinue.journal.blobs import Blobs
 from retinue.journal.codec import Cursor, decode_events, decode_post, encode
 from retinue.journal.sqlite.connection import MEMORY, Database, store_error
 
 SPAN = 2**32
 """The places in the events table that belong to one session."""
 INFO = "SELECT key, epoch, status, id, title, created, updated, profile FROM sessions"
+ADD = """INSERT OR IGNORE INTO sessions
+    (id, owner, status, epoch, length, created, updated, title, profile)"""
 
 # A process opens a file once, since closing any descriptor of it would drop all its locks.
 _opening = threading.Lock()
@@ -84,8 +91,7 @@ class SqliteJournal(Journal):
             now = time.time()
             if isinstance(post, Send) and not after.seq:
                 added = db.execute(
-                    "INSERT OR IGNORE INTO sessions "
-                    "VALUES (NULL, ?, ?, 'running', 1, 0, ?, ?, ?, ?)",
+                    f"{ADD} VALUES (?, ?, 'running', 1, 0, ?, ?, ?, ?)",
                     (
                         session,
                         profile.owner,
@@ -98,7 +104,7 @@ class SqliteJournal(Journal):
                 if added.rowcount and added.lastrowid:
                     return hold(Grant(added.lastrowid, 1)), [], []
             key, epoch, status, length = self._find(db, session, profile.owner)
-            events = _events(db, session, key, after, length)
+            events = _events(db, session, key, after, length, ALL)
             is_held = status == "running" and self._database.is_held(key, epoch)
             if renews_origin(profile, post, is_held):
                 db.execute(
@@ -137,12 +143,40 @@ class SqliteJournal(Journal):
     def forget(self, grant: Grant) -> None:
         self._database.let_go(grant.key, grant.epoch)
 
-    async def read(self, session: str, owner: str | None, after: Cursor) -> list[Event]:
+    async def read(self, session: str, owner: str | None, after: Cursor, limit: int) -> list[Event]:
         def work(db: sqlite3.Connection) -> list[Event]:
             key, _, _, length = self._find(db, session, owner)
-            return _events(db, session, key, after, length)
+            return _events(db, session, key, after, length, limit)
 
         return await self._database.run(work)
+
+    async def snapshot(self, session: str, owner: str | None) -> bytes | None:
+        def work(db: sqlite3.Connection) -> bytes | None:
+            key = self._find(db, session, owner)[0]
+            row = db.execute("SELECT body FROM snapshots WHERE key = ?", (key,)).fetchone()
+            return row[0] if row else None
+
+        return await self._database.run(work) if self._database.is_current else None
+
+    async def past_turn(self, session: str, which: str | int) -> PastTurn | None:
+        column, value = (
+            ("token", token_digest(which)) if isinstance(which, str) else ("number", which)
+        )
+
+        def work(db: sqlite3.Connection) -> PastTurn | None:
+            query = f"SELECT number, '', first, last FROM past_turns WHERE key = ? AND {column} = ?"
+            row = db.execute(query, (self._find(db, session, None)[0], value)).fetchone()
+            return PastTurn(*row) if row else None
+
+        return await self._database.run(work)
+
+    async def blobs(self, session: str, digests: Collection[str]) -> Blobs:
+        def work(db: sqlite3.Connection) -> Blobs:
+            key = self._find(db, session, None)[0]
+            query = "SELECT digest, body FROM blobs WHERE key = ? AND digest = ?"
+            return dict(row for digest in digests for row in db.execute(query, (key, digest)))
+
+        return await self._database.run(work, slow=True)
 
     async def posts(self, session: str) -> list[Post]:
         mail = await self._database.run(lambda db: _mail(db, self._find(db, session, None)[0]))
@@ -180,11 +214,11 @@ class SqliteJournal(Journal):
         return await self._database.run(work)
 
     async def restore(
-        self, info: SessionInfo, bodies: Sequence[bytes], posts: Sequence[Post]
+        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Post]
     ) -> bool:
         def work(db: sqlite3.Connection) -> bool:
             added = db.execute(
-                "INSERT OR IGNORE INTO sessions VALUES (NULL, ?, ?, ?, 0, ?, ?, ?, ?, ?)",
+                f"{ADD} VALUES (?, ?, ?, 0, ?, ?, ?, ?, ?)",
                 (
                     *(info.id, info.owner, info.status, len(bodies), info.created, info.updated),
                     *(info.title, encode(info.profile).decode()),
@@ -194,6 +228,7 @@ class SqliteJournal(Journal):
                 db.executemany(
                     "INSERT INTO events VALUES (?, ?)", enumerate(bodies, key * SPAN + 1)
                 )
+                _add_blobs(db, key, blobs)
                 for post in posts:
                     db.execute("INSERT INTO inbox VALUES (NULL, ?, ?)", (key, encode(post)))
             return bool(key)
@@ -240,13 +275,26 @@ class SqliteJournal(Journal):
 
 
 def _events(
-    db: sqlite3.Connection, session: str, key: int, after: Cursor, least: int
+    db: sqlite3.Connection, session: str, key: int, after: Cursor, length: int, limit: int
 ) -> list[Event]:
     rows = db.execute(
-        "SELECT body FROM events WHERE place >= ? AND place < ? ORDER BY place",
-        (key * SPAN + after.start, (key + 1) * SPAN),
+        "SELECT body FROM events WHERE place >= ? AND place < ? ORDER BY place LIMIT ?",
+        (key * SPAN + after.start, (key + 1) * SPAN, after.rows(limit)),
     )
-    return decode_events(session, [body for (body,) in rows], after, least)
+    return decode_events(session, [body for (body,) in rows], after, after.least(length, limit))
+
+
+def _add_blobs(db: sqlite3.Connection, key: int, blobs: Blobs) -> None:
+    rows = [(key, digest, body) for digest, body in blobs.items()]
+    db.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", rows)
+
+
+def _add_snapshot(db: sqlite3.Connection, key: int, snapshot: Snapshot) -> None:
+    db.execute("REPLACE INTO snapshots VALUES (?, ?)", (key, snapshot.data))
+    rows = [
+        (key, one.number, token_digest(one.token), one.first, one.last) for one in snapshot.turns
+    ]
+    db.executemany("REPLACE INTO past_turns VALUES (?, ?, ?, ?, ?)", rows)
 
 
 def _mail(db: sqlite3.Connection, key: int) -> Mail:
@@ -261,6 +309,10 @@ def _write(db: sqlite3.Connection, write: Write) -> Mail | None:
         return None
     places = enumerate(write.bodies, key * SPAN + write.first)
     db.executemany("INSERT INTO events VALUES (?, ?)", places)
+    if write.blobs:
+        _add_blobs(db, key, write.blobs)
+    if write.snapshot:
+        _add_snapshot(db, key, write.snapshot)
     if write.taken:
         db.execute("DELETE FROM inbox WHERE key = ? AND number <= ?", (key, write.taken))
     if write.release:
@@ -279,5 +331,5 @@ def _write(db: sqlite3.Connection, write: Write) -> Mail | None:
 def _delete(db: sqlite3.Connection, keys: Sequence[int]) -> None:
     spans = [(key * SPAN, (key + 1) * SPAN) for key in keys]
     db.executemany("DELETE FROM events WHERE place > ? AND place < ?", spans)
-    db.executemany("DELETE FROM inbox WHERE key = ?", [(key,) for key in keys])
-    db.executemany("DELETE FROM sessions WHERE key = ?", [(key,) for key in keys])
+    for table in ("inbox", "blobs", "snapshots", "past_turns", "sessions"):
+        db.executemany(f"DELETE FROM {table} WHERE key = ?", [(key,) for key in keys])

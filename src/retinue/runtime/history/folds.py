@@ -46,6 +46,8 @@ def _turn_started(history: History, event: events.TurnStarted) -> None:
     record = CallRecord(event.path, None, turn, event.agent, {}, kind="agent", thread=history.main)
     history.turn = history.calls[event.path] = history.turns[event.token] = record
     history.progress_of(record)
+    history.turn_count += 1
+    history.has_media |= bool(event.media)
     history.queue.pop(event.token, None)
     if not history.open_turns:
         history.waited.clear()
@@ -302,6 +304,8 @@ def _finish(history: History, event: Event, outcome: Outcome) -> CallRecord:
     record = history.calls[event.path]
     record.outcome = outcome
     record.ended = event.seq
+    if outcome.media:
+        history.has_media = True
     if history.stalls:
         history.stalls.pop(record, None)
     if event.path in history.asked:
@@ -314,6 +318,7 @@ def _finish(history: History, event: Event, outcome: Outcome) -> CallRecord:
 def _asked(history: History, event: events.Asked) -> None:
     request = event.request
     history.askings[request.id] = asking = Asking(request)
+    history.request_count += 1
     history.asked.setdefault(event.path, {})[event.key] = asking
     history.pending[request.id] = request
     record = history.calls[event.path]

@@ -27,7 +27,13 @@ class History:
         self.calls: dict[str, CallRecord] = {}
         self.main = Thread()
         self.turns: dict[str, CallRecord] = {}
-        """By the token of the message that began each."""
+        """By the token of the message that began each. Old ones may have been forgotten."""
+        self.turn_count = 0
+        self.request_count = 0
+        self.snapshot_at = 0
+        """Its length when it was last stored as a snapshot."""
+        self.has_media = False
+        """Some message or result has had an attachment."""
         self.turn: CallRecord | None = None
         """The one that last began or ended."""
         self.open_turns: list[CallRecord] = []
@@ -74,6 +80,11 @@ class History:
     @property
     def cursor(self) -> Cursor:
         return Cursor(self.length, self.time) if self.length else Cursor()
+
+    @property
+    def forgotten(self) -> int:
+        """How many turns it no longer holds."""
+        return self.turn_count - len(self.turns)
 
     @property
     def latest(self) -> CallRecord | None:

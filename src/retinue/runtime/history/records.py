@@ -7,6 +7,15 @@ from retinue.events import Answer, Outcome, Request, Send, Status
 from retinue.messages import Json, Message, Reply, ToolCall, Usage, as_text
 
 
+def turn_path(path: str) -> str:
+    """The path of the turn in which a call was made."""
+    return path.partition("/")[0]
+
+
+def turn_number(path: str) -> int:
+    return int(turn_path(path).partition(".")[2])
+
+
 class Change(NamedTuple):
     """One key of the state, as JSON before and after. None means that it is absent."""
 

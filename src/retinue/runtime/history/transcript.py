@@ -22,8 +22,9 @@ def first_page(record: CallRecord) -> str:
     assert outcome
     text = outcome.text
     if outcome.shown:
+        length = outcome.length or len(text)
         text = (
-            f"{text[: outcome.shown]}\n[Cut at {outcome.shown} of {len(text)} characters. "
+            f"{text[: outcome.shown]}\n[Cut at {outcome.shown} of {length} characters. "
             f'For more, call read_output with call="{record.path}" and offset={outcome.shown}.]'
         )
     return text

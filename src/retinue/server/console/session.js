@@ -13,8 +13,17 @@ export async function sessionPage(main, id, signal) {
   const writing = h("p", { className: "writing" });
   const stop = button("Stop", () => post(`${path}/cancel`));
   const resume = button("Resume", () => post(`${path}/resume`));
-  main.replaceChildren(head, turns, writing, requests, composer(`${path}/messages`, () => {}));
-  let stale = false, written = false, status;
+  const earlier = h("div"), more = button("Show earlier turns", showEarlier);
+  main.replaceChildren(head, more, earlier, turns, writing, requests, composer(`${path}/messages`, () => {}));
+  let stale = false, written = false, status, hidden = Infinity, above = 0;
+
+  // The latest turns are drawn again as they change. Those above them are fetched once.
+  async function showEarlier() {
+    const view = await get(`${path}?before=${hidden + 1}`);
+    earlier.prepend(...view.turns.map((turn) => turnPart(path, turn)));
+    hidden = view.earlier;
+    more.hidden = !hidden;
+  }
 
   async function draw() {
     const replaces = written;
@@ -30,6 +39,11 @@ export async function sessionPage(main, id, signal) {
     ].filter(Boolean));
     for (const call of atRest ? view.turns.flatMap((turn) => turn.calls) : []) {
       if (call.status === "running") call.status = "waiting";
+    }
+    if (view.earlier !== above || hidden === Infinity) {
+      earlier.replaceChildren();
+      hidden = above = view.earlier;
+      more.hidden = !hidden;
     }
     sync(turns, view.turns, (turn) => JSON.stringify(turn), (turn) => turnPart(path, turn));
     sync(requests, view.pending, (asked) => asked.id, (asked) => requestCard(id, asked));
