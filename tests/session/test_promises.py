@@ -316,7 +316,7 @@ async def run_trial(seed):
 @pytest.mark.timeout(SOAK + 300)
 async def test_the_promises_hold_through_any_mix_of_operations(monkeypatch):
     monkeypatch.setattr("retinue.runtime.driver.SNAPSHOT_EVERY", 1)
-    monkeypatch.setattr("retinue.runtime.driver.SNAPSHOT_ANYWAY", 20)
+    monkeypatch.setattr("retinue.runtime.driver.LONG_TURN", -(10**6))
     monkeypatch.setattr("retinue.runtime.history.forgetting.RECENT", 1)
     end = time.monotonic() + SOAK
     for count in itertools.count(1):

@@ -35,8 +35,8 @@ GRACE = 2.0
 get to clean up."""
 SNAPSHOT_EVERY = 32
 """Events after which a snapshot is stored, if it leaves a turn out."""
-SNAPSHOT_ANYWAY = 1000
-"""Events after which one is stored in any case."""
+LONG_TURN = 1000
+"""Events after which one is also stored, if compaction has dropped most of their calls."""
 MOVED_ON, CANCELLED = "the user sent a new message", "the user cancelled"
 
 
@@ -160,7 +160,7 @@ class Driver:
             return
         # The turns that have ended under this lease stay, since their results are yet to be read.
         turns = old_turns(history, self._length)
-        if turns or since >= SNAPSHOT_ANYWAY:
+        if turns or since >= LONG_TURN + 8 * len(history.calls):
             past = forget(history, turns)
             history.snapshot_at = history.length
             self.run.lease.keep(Snapshot(snapshot_of(history), past))
