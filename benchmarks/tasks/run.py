@@ -18,8 +18,7 @@ from retinue.models.base import new_call_id
 from retinue.models.local import prompting, steering
 from retinue.models.local.model import LocalModel
 from retinue.project import Project
-from retinue.runtime.hooks import NextCall, NextRequest
-from retinue.runtime.tool import Call
+from retinue.runtime.extension import Call, NextCall, NextRequest
 
 HERE = Path(__file__).resolve().parent
 TEAMS = sorted(path.parent for path in HERE.glob("*/retinue.toml"))

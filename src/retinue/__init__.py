@@ -7,7 +7,6 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from retinue.callbacks import Callbacks as Callbacks
-    from retinue.cluster import Cluster as Cluster
     from retinue.delegation.flows import flow as flow
     from retinue.delegation.patterns import loop as loop
     from retinue.delegation.patterns import parallel as parallel
@@ -26,12 +25,15 @@ if TYPE_CHECKING:
     from retinue.permissions import Permissions as Permissions
     from retinue.runtime.agent import Agent as Agent
     from retinue.runtime.context import Context as Context
+    from retinue.runtime.conversation import Conversation as Conversation
+    from retinue.runtime.extension import Call as Call
+    from retinue.runtime.extension import Hook as Hook
+    from retinue.runtime.extension import Tool as Tool
+    from retinue.runtime.extension import Toolset as Toolset
     from retinue.runtime.functions import tool as tool
-    from retinue.runtime.hooks import Hook as Hook
     from retinue.runtime.limits import Limits as Limits
-    from retinue.runtime.tool import Call as Call
-    from retinue.runtime.tool import Tool as Tool
-    from retinue.runtime.tool import Toolset as Toolset
+    from retinue.runtime.slots import Slot as Slot
+    from retinue.session.pool import Cluster as Cluster
     from retinue.session.result import Result as Result
     from retinue.session.session import Session as Session
     from retinue.session.store import Store as Store
@@ -44,7 +46,7 @@ else:
     _MODULES = {
         "session.sync": "run",
         "callbacks": "Callbacks",
-        "cluster": "Cluster",
+        "session.pool": "Cluster",
         "delegation.flows": "flow",
         "delegation.patterns": "loop parallel sequence",
         "delegation.tasks": "Tasks",
@@ -56,10 +58,11 @@ else:
         "session.result": "Result",
         "runtime.agent": "Agent",
         "runtime.context": "Context",
+        "runtime.conversation": "Conversation",
+        "runtime.slots": "Slot",
         "runtime.functions": "tool",
-        "runtime.hooks": "Hook",
         "runtime.limits": "Limits",
-        "runtime.tool": "Call Tool Toolset",
+        "runtime.extension": "Call Hook Tool Toolset",
         "session.session": "Session",
         "skills": "Skill Skills",
         "session.store": "Store",

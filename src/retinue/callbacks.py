@@ -12,9 +12,8 @@ from retinue.events import Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
+from retinue.runtime.extension import Call, Hook, NextCall, NextRequest, NextTurn
 from retinue.runtime.functions import outcome_of
-from retinue.runtime.hooks import Hook, NextCall, NextRequest, NextTurn
-from retinue.runtime.tool import Call
 
 Callback = Callable[..., Any] | None
 

@@ -28,13 +28,13 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     speaker: str = ""
     """The agent to which it hands the conversation."""
     shown: int = 0
-    """If set, a model is given only this many characters at first."""
+    """If set, a model is given only this many characters."""
+    footer: str = ""
+    """What it is told after those."""
     command: bool = False
     """It reports on a command such as `/compact`, and is not the agent's answer."""
     blob: str = ""
     """Inside the journal, the digest under which a long value is stored. `value` is its start."""
-    length: int = 0
-    """With `blob`, the characters of the whole text."""
 
     @property
     def text(self) -> str:
@@ -164,7 +164,7 @@ class MessageAdded(Event):
     text: str
     source: Literal["task", "correction", "notice"] = "task"
     mark: str = ""
-    """A mark that the thread gains in the same append."""
+    """`SLOT:KEY`, which is set to this path in the same append."""
     report_of: str = ""
     """The path of the task whose result it gives. That result's attachments go with it."""
 
@@ -253,14 +253,23 @@ class Joined(Event):
     call: str
 
 
+class SlotSet(Event):
+    """A feature has stored a value for the conversation or the turn that this call is in."""
+
+    slot: str
+    key: str
+    value: Any
+    scope: Literal["conversation", "turn"] = "conversation"
+
+
 class Claimed(Event):
-    """This call is the turn's first with these arguments, for a tool that runs once."""
+    """Format 1's spelling of a turn's `SlotSet`, as which it is read."""
 
     key: str
 
 
 class Marked(Event):
-    """The thread has gained something that lasts, such as an active skill."""
+    """Format 1's spelling of a conversation's `SlotSet`, as which it is read."""
 
     key: str
     value: str = ""
@@ -344,6 +353,7 @@ StoredEvent = (
     | AnswerRejected
     | OutcomeSettled
     | Joined
+    | SlotSet
     | Claimed
     | Marked
     | Granted

@@ -10,8 +10,7 @@ from retinue.delegation.patterns import Pattern
 from retinue.delegation.tasks import Tasks
 from retinue.permissions import Permissions
 from retinue.runtime.agent import Agent
-from retinue.runtime.hooks import Hook
-from retinue.runtime.tool import Tool
+from retinue.runtime.extension import Hook, Tool
 from retinue.skills import Skills
 from retinue.tree import CallTree, Node
 

@@ -14,10 +14,15 @@ from retinue.errors import ConfigError, RetinueError, ToolError
 from retinue.messages import Json
 from retinue.models import Model
 from retinue.runtime.agent import Agent
-from retinue.runtime.fields import Parameter
 from retinue.runtime.functions import ToolLike
-from retinue.runtime.schema import to_json
-from retinue.runtime.signatures import read_docstring, read_signature, return_type, signature_of
+from retinue.runtime.shapes.parameter import Parameter
+from retinue.runtime.shapes.schema import to_json
+from retinue.runtime.signatures import (
+    read_docstring,
+    read_signature,
+    return_type,
+    signature_of,
+)
 from retinue.session.result import Result
 from retinue.session.session import Session
 from retinue.session.sync import wait_for

@@ -10,7 +10,7 @@ from retinue.messages import UserMessage
 from retinue.models import ModelRequest
 from retinue.models.base import tokens_in
 from retinue.models.local.steering import Steering
-from retinue.runtime.tool import Toolbox
+from retinue.runtime.toolbox import Toolbox
 from retinue.testing import call
 
 CHAT, _, OPENAI, _ = MODELS

@@ -11,12 +11,13 @@ import pytest
 from support.folders import PAYMENT, ROOT
 
 from retinue import Agent
+from retinue.hooks.small_models import steered
 from retinue.messages import Reply, ToolCall, ToolMessage, UserMessage
 from retinue.models import ModelRequest
 from retinue.models.local.prompting import opening
 from retinue.models.local.steering import Steering
 from retinue.runtime.functions import tool
-from retinue.runtime.tool import Toolbox
+from retinue.runtime.toolbox import Toolbox
 
 
 @pytest.mark.embedded
@@ -54,7 +55,7 @@ def deleting(path, **more):
     return {"name": "delete", "arguments": {"path": path, **more}}
 
 
-def converse(prompt, *written, earlier=(), asks=False, **options):
+def converse(prompt, *written, earlier=(), asks=False, delegated=False, **options):
     """What the harness makes of a model that writes these things in turn."""
     helper = Agent("helper", tools=[tool(lookup, read_only=True)])
     effects = [tool(pay, approval=True), tool(saved), tool(delete)]
@@ -71,7 +72,7 @@ def converse(prompt, *written, earlier=(), asks=False, **options):
         return texts.pop(0), False
 
     converse.prompts, messages = [], (UserMessage(prompt), *earlier)
-    request = ModelRequest("", messages, box.specs, stakes=box.stakes, agents=box.agents, **options)
+    request = steered(ModelRequest("", messages, box.specs, **options), box, delegated=delegated)
     text, calls, _ = Steering(request, generate, ()).reply()
     return text or [(call.name, json.loads(call.arguments)) for call in calls]
 

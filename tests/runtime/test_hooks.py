@@ -9,7 +9,6 @@ from support.agents import echo, last, payer, results, scripted
 from support.teams import transfer
 
 from retinue import (
-    Agent,
     Callbacks,
     Context,
     Hook,
@@ -24,7 +23,7 @@ from retinue import (
     tool,
 )
 from retinue.callbacks import hand_to, refuse
-from retinue.errors import ConfigError, ModelError
+from retinue.errors import ModelError
 from retinue.messages import Reply, ToolCall
 from retinue.testing import ScriptedModel, call
 
@@ -141,9 +140,13 @@ async def test_a_dataclass_is_a_hook_and_equal_ones_both_run():
     assert (await Session(agent, hooks=[Suffix("!")]).send("go")).output == "go!!"
 
 
-def test_a_tool_with_a_reserved_name_is_told_so():
-    with pytest.raises(ConfigError, match="reserved"):
-        Agent("main", tools=[tool(name="read_output")(lambda: "x")])
+async def test_a_tool_may_have_the_name_of_the_one_that_reads_on():
+    own = tool(name="read_output")(lambda: "x" * 200 + "THE REST")
+    more = call("read_cut_output", call="turn.1/read_output.1", offset=200)
+    agent = scripted("main", call("read_output"), more, last, tools=[own])
+    result = await Session(agent, limits=Limits(result_characters=200)).send("go")
+    assert result.output == "THE REST"
+    assert "call read_cut_output with" in agent.model.requests[1].messages[-1].text
 
 
 @pytest.mark.parametrize("stop", ["length", "refusal"])

@@ -12,7 +12,8 @@ from retinue.evals import read_cases
 from retinue.models.http.sse import EventSplitter
 from retinue.permissions import shell
 from retinue.permissions.rules import Access, Rule
-from retinue.runtime.tool import Call, Unusable
+from retinue.runtime.extension import Call
+from retinue.runtime.toolbox import Unusable
 
 _scratch = tempfile.TemporaryDirectory()
 

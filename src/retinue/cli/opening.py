@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from retinue.cli.finding import check_folder, relocated
 from retinue.cli.terminal import ask, at_terminal
-from retinue.cluster import Cluster
 from retinue.errors import ConfigError, UnknownSession
 from retinue.journal import SessionInfo
 from retinue.project import Launch, Project
@@ -20,6 +19,7 @@ from retinue.project.trust import remember_trust
 from retinue.runtime.agent import Agent
 from retinue.runtime.limits import Limits
 from retinue.runtime.names import choices
+from retinue.session.pool import Cluster
 from retinue.session.session import Session
 from retinue.session.store import Store
 

@@ -1,3 +1,1 @@
 """Many machines: workers advance the sessions of a PostgreSQL store, as Temporal schedules them."""
-
-from retinue.cluster.pool import Cluster as Cluster

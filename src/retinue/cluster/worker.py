@@ -7,11 +7,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from retinue.cluster.pool import Cluster
 from retinue.errors import ConfigError, LeaseLost, RetinueError, StoreError, UnknownSession, needs
 from retinue.journal import UNFINISHED, SessionInfo
 from retinue.messages import Json
 from retinue.runtime.masking import log_failure
+from retinue.session.pool import Cluster
 from retinue.session.session import Session
 from retinue.session.store import Location, Store
 

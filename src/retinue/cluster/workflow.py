@@ -5,10 +5,10 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-WORKFLOW, SIGNAL, ADVANCE = "retinue.session", "wake", "retinue.advance"
+from retinue.session.pool import SIGNAL, WORKFLOW
+
+ADVANCE = "retinue.advance"
 HEARTBEAT_TIMEOUT = timedelta(seconds=4)
-TASK_TIMEOUT = timedelta(seconds=4)
-"""A frozen worker may have been given a workflow's task, which then waits this long."""
 HISTORY = 200
 """Events after which a workflow continues as new."""
 

@@ -12,9 +12,10 @@ from retinue.messages import Json, as_text, json_object
 from retinue.runtime.agent import Agent
 from retinue.runtime.calls import enter, place_call
 from retinue.runtime.context import Context
+from retinue.runtime.extension import Call, Tool
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.functions import as_tool, outcome_of
 from retinue.runtime.signatures import read_docstring, read_signature, return_type
-from retinue.runtime.tool import Call, Tool
 
 
 class Flow[Output = str](Agent[Output]):
@@ -46,16 +47,17 @@ class Flow[Output = str](Agent[Output]):
 
     async def converse(self, ctx: Context, prompt: str) -> Outcome:
         """As the main agent or a task it is given text: its one parameter, or JSON for several."""
+        frame = frame_of(ctx)
         name = self._text_parameter
         given = {name: prompt} if name else json_object(prompt) if self._parameters else {}
         if given is None:
             raise ToolError(f"{self.name} takes a JSON object with {', '.join(self._parameters)}.")
-        ctx.scope = {**ctx.scope, "flow": ctx.path}
+        frame.in_flow = True
         try:
-            values = self.validate(given) | {self._context_parameter: ctx}
-            result = await ctx.run_branch(self.function(**values))
+            values = self.validate(given) | {self._context_parameter: frame}
+            result = await frame.run_branch(self.function(**values))
         finally:
-            ctx.scope = {**ctx.scope, "flow": None}
+            frame.in_flow = False
         return outcome_of(result, self.name)
 
     @property
@@ -85,10 +87,10 @@ def _named_in(function: Callable[..., Any]) -> list[Tool]:
     return []
 
 
-async def call_for_value(ctx: Context, target: Any, prompt: str | None, arguments: Json) -> Any:
+async def call_for_value(frame: Frame, target: Any, prompt: str | None, arguments: Json) -> Any:
     """`Context.call`. The value is the same whether it is fresh or comes from the journal."""
     tool = as_tool(target)
-    outcome = await call_for_outcome(ctx, tool, prompt, arguments)
+    outcome = await call_for_outcome(frame, tool, prompt, arguments)
     if outcome.status != "done":
         raise CallFailed(outcome.text, outcome.status)
     shape = tool.output if isinstance(tool, Agent) else getattr(tool, "returns", None)
@@ -96,17 +98,17 @@ async def call_for_value(ctx: Context, target: Any, prompt: str | None, argument
 
 
 async def call_for_outcome(
-    ctx: Context, tool: Tool, prompt: str | None, arguments: Json
+    frame: Frame, tool: Tool, prompt: str | None, arguments: Json
 ) -> Outcome:
-    from retinue.runtime.schema import to_json
+    from retinue.runtime.shapes.schema import to_json
 
     if prompt is not None:
         if arguments or not isinstance(tool, Agent):
             raise TypeError("Give an agent one prompt, or give named arguments.")
         tool, arguments = Assignment(tool), {"prompt": prompt}
     arguments = to_json(arguments)
-    ctx.save_flow_state()
-    record = await place_call(ctx, tool, arguments)
-    outcome = await enter(ctx, record, Call(tool, arguments))
-    ctx.save_state()
+    frame.save_flow_state()
+    record = await place_call(frame, tool, arguments)
+    outcome = await enter(frame, record, Call(tool, arguments))
+    frame.save_state()
     return outcome

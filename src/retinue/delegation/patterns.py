@@ -8,14 +8,20 @@ from msgspec.structs import replace
 
 from retinue.delegation.flows import Flow, call_for_outcome
 from retinue.errors import ConfigError
-from retinue.events import Claimed, Outcome
+from retinue.events import Outcome
 from retinue.messages import wrapped
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
+from retinue.runtime.frame import frame_of
 from retinue.runtime.functions import ToolLike, tool
 from retinue.runtime.run import Stalled
+from retinue.runtime.slots import Slot
 
 Steps = Sequence[Agent[Any]]
+_STEP = Slot("loop step", tuple[str, int], "below")
+"""The path of the nearest loop, and the number of the step that it is taking."""
+_EXITS = Slot("exit", int, "turn")
+"""By a loop's path: the step that asked to end it."""
 
 
 class Pattern(Flow[Any]):
@@ -107,15 +113,13 @@ def loop(
         raise ConfigError(f"{name} needs max_rounds of 1 or more, and one of its steps as result.")
 
     async def body(ctx: Context, steps: Steps, task: str) -> Outcome:
-        ctx.scope = {**ctx.scope, "loop": ctx.path}
         latest: dict[str, Outcome] = {}
-        for step in [step.plus(exit_loop) for step in steps] * max_rounds:
+        for number, step in enumerate([step.plus(exit_loop) for step in steps] * max_rounds, 1):
+            _STEP.set(ctx, (ctx.path, number))
             outcome = latest[step.name] = await _step(ctx, step, task, latest)
             if outcome.status != "done":
                 return outcome
-            # On a replay the exit is already stored, so it counts only at the step that took it.
-            exited = ctx.record.turn.claims.get(f"exit:{ctx.path}", "").removeprefix(ctx.path)
-            if exited and exited.split("/")[1].endswith(f"@{ctx.branch.counts['call']}"):
+            if _EXITS.get(ctx, ctx.path) == number:  # On a replay, it is stored from the start.
                 return latest.get(result or names[0], outcome)
         note = f"{name} stopped after {max_rounds} rounds, without an exit."
         return Outcome(latest[result or names[0]].value, note=note)
@@ -126,7 +130,9 @@ def loop(
 @tool(read_only=True)
 async def exit_loop(ctx: Context) -> str:
     """End the loop after this step. Call it when the work needs no more rounds."""
-    ctx.run.record(Claimed(f"exit:{ctx.scope['loop']}", path=ctx.path))
+    if step := _STEP.get(ctx):
+        loop_path, number = step
+        _EXITS.set(ctx, number, loop_path)
     return "The loop will end. Give your answer."
 
 
@@ -134,4 +140,4 @@ def _step(
     ctx: Context, step: Agent[Any], task: str, results: dict[str, Outcome]
 ) -> Awaitable[Outcome]:
     earlier = [wrapped("result", f'of="{escape(name)}"', one.text) for name, one in results.items()]
-    return call_for_outcome(ctx, step, "\n\n".join([task, *earlier]), {})
+    return call_for_outcome(frame_of(ctx), step, "\n\n".join([task, *earlier]), {})

@@ -11,11 +11,13 @@ from retinue.messages import Json
 from retinue.permissions.delegates import Delegating
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
-from retinue.runtime.fields import Parameter, shape_of
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.functions import outcome_of
+from retinue.runtime.shapes.fields import shape_of
+from retinue.runtime.shapes.parameter import Parameter
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
+    from retinue.runtime.shapes.schema import Shape
 
 
 class SubAgent(Protocol):
@@ -28,7 +30,7 @@ class SubAgent(Protocol):
     name: str
     description: str
 
-    async def run_task(self, ctx: Context, prompt: str) -> Any: ...
+    async def run_task(self, frame: Frame, prompt: str) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,14 @@ class Assignment(Delegating):
         return self.assignee
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
+        frame = frame_of(ctx)
         agent = self.assignee
         if not isinstance(agent, Agent):
-            return outcome_of(await agent.run_task(ctx, values["prompt"]), self.name)
+            return outcome_of(await agent.run_task(frame, values["prompt"]), self.name)
         if values["model"]:
             agent = copy(agent)
             agent.model = values["model"]
-        return await agent.take_turn(ctx, values["prompt"], ctx.depth + (agent.kind == "agent"))
+        return await agent.take_turn(frame, values["prompt"], frame.depth + (agent.kind == "agent"))
 
 
 @cache

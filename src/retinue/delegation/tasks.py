@@ -16,11 +16,12 @@ from retinue.runtime.agent import Agent
 from retinue.runtime.background import TASK_STOP, find_task, give_result
 from retinue.runtime.calls import enter, place_call, spawn
 from retinue.runtime.context import Context
+from retinue.runtime.extension import Call, Tool, Toolset
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.functions import FunctionTool
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.names import choices
 from retinue.runtime.speaking import what_it_needs
-from retinue.runtime.tool import Call, Tool, Toolset
 from retinue.search.index import Document, Index
 from retinue.search.listing import Listing, listing_of
 
@@ -93,28 +94,29 @@ class Tasks(Toolset):
             model: haiku, sonnet or opus, in place of its own.
             resume: The task_id of a finished task, to go on with its history.
         """
+        frame = frame_of(ctx)
         if subagent_type not in self.entries:
             raise ToolError(
                 f"There is no agent {subagent_type}. {choices(subagent_type, self.entries)}"
             )
         entry = self.entries[subagent_type]
         tool = Assignment(entry.get(), relayed=True)
-        if not ctx.record.made and model and not ctx.run.setup.models.may_choose(model):
+        if not frame.record.made and model and not frame.run.setup.models.may_choose(model):
             raise ToolError(
                 f"{model} is not a model that the user chose. Use haiku, sonnet or opus."
             )
         earlier = ""
-        if resume and not ctx.record.made:
-            earlier = (await _task_to_resume(ctx, resume, entry.name)).path
+        if resume and not frame.record.made:
+            earlier = (await _task_to_resume(frame, resume, entry.name)).path
         arguments = {"prompt": prompt} | ({"model": model} if model else {})
         how: Any = "background" if run_in_background or entry.background else "foreground"
-        task = await place_call(ctx, tool, arguments, how, earlier)
+        task = await place_call(frame, tool, arguments, how, earlier)
         if task.background:
-            spawn(ctx, task, Call(tool, arguments))
+            spawn(frame, task, Call(tool, arguments))
             return Outcome(
                 f"task_id: {task.task_id}\nIt runs in the background. Its result will come to you."
             )
-        outcome = await enter(ctx, task, Call(tool, arguments))
+        outcome = await enter(frame, task, Call(tool, arguments))
         return replace(outcome, note=f"task_id: {task.task_id}\n{outcome.note}".strip())
 
     def _search(self, query: str) -> str:
@@ -135,11 +137,11 @@ def _entry(agent: Agent[Any] | SubAgent) -> Entry:
     return Entry(agent.name, agent.description, lambda: agent)
 
 
-async def _task_to_resume(ctx: Context, task_id: str, agent: str) -> CallRecord:
-    task = await find_task(ctx, task_id)
+async def _task_to_resume(frame: Frame, task_id: str, agent: str) -> CallRecord:
+    task = await find_task(frame, task_id)
     if task.tool != agent:
         raise ToolError(f"Task {task_id} was given to {task.tool}, so use that as subagent_type.")
-    sharing = [t for t in ctx.thread.tasks.values() if task.thread and t.thread is task.thread]
+    sharing = [t for t in frame.thread.tasks.values() if task.thread and t.thread is task.thread]
     if any(other.outcome is None for other in (task, *sharing)):
         raise ToolError(f"Task {task_id} is still running. Wait for it, or stop it.")
     if task.thread is None:
@@ -151,14 +153,15 @@ async def _task_output(
     ctx: Context, task_id: str, block: bool = True, timeout: int = 30_000
 ) -> Outcome:
     """Get a background task's result, waiting up to `timeout` milliseconds."""
-    task = await find_task(ctx, task_id)
-    needs_person = bool(ctx.run.history.pending_in(task))
-    if needs_person and (not block or task.root is not ctx.record.root):  # A later message waits.
-        return Outcome(what_it_needs(ctx.run, task))
+    frame = frame_of(ctx)
+    task = await find_task(frame, task_id)
+    needs_person = bool(frame.run.history.pending_in(task))
+    if needs_person and (not block or task.root is not frame.record.root):  # A later message waits.
+        return Outcome(what_it_needs(frame.run, task))
     if block and task.outcome is None:
         with suppress(TimeoutError):
             async with asyncio.timeout(min(timeout, LONGEST_WAIT) / 1000):
-                await ctx.wait(task.path)
+                await frame.wait(task.path)
     if task.outcome is None:
         return Outcome(f"Task {task_id} is still running.")
-    return await give_result(ctx, task)
+    return await give_result(frame, task)

@@ -16,14 +16,14 @@ from retinue.permissions.delegates import Delegating
 from retinue.runtime import background
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
-from retinue.runtime.fields import shape_of
-from retinue.runtime.hooks import Hook, NextRequest, NextTurn
+from retinue.runtime.extension import Hook, NextRequest, NextTurn, Tool, Toolset
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.names import choices
+from retinue.runtime.shapes.fields import shape_of
 from retinue.runtime.speaking import await_thread
-from retinue.runtime.tool import Tool, Toolset
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
+    from retinue.runtime.shapes.schema import Shape
 
 TOOL = "transfer_to_agent"
 
@@ -112,8 +112,9 @@ class _Transfer(Delegating):
         return self._targets.get(str(arguments.get("agent_name")))
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        for earlier in ctx.progress.steps[-1]:
-            if earlier is ctx.record:
+        frame = frame_of(ctx)
+        for earlier in frame.progress.steps[-1]:
+            if earlier is frame.record:
                 break
             named = (earlier.arguments or {}).get("agent_name")
             if (
@@ -131,23 +132,25 @@ class Floor(Hook):
     may_hand_over = False
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
-        coordinator, record = ctx.agent, ctx.record
-        if not coordinator.transfers or ctx.scope.get("floor") == ctx.path:
-            return await proceed(ctx, prompt)
+        frame = frame_of(ctx)
+        coordinator, record = frame.agent, frame.record
+        if not coordinator.transfers or frame.speakers:
+            return await proceed(frame, prompt)
+        assert isinstance(coordinator, Agent)
         cast = Cast.of(coordinator)
-        ctx.scope = {**ctx.scope, "floor": ctx.path, "speakers": cast.agents.keys()}
+        frame.speakers = cast.agents.keys()
         every = (hook for agent in cast.agents.values() for hook in agent.hooks)
-        common = ctx.hooks = ctx.hooks.plus([hook for hook in every if hook.follows_thread])
+        common = frame.hooks = frame.hooks.plus([hook for hook in every if hook.follows_thread])
         name = (
             record.transfers[-1][1]
             if record.transfers
-            else record.agent or cast.opener(ctx.thread.speaker, coordinator.name)
+            else record.agent or cast.opener(frame.thread.speaker, coordinator.name)
         )
-        _restart_others(ctx, cast, name if name in cast.agents else coordinator.name)
+        _restart_others(frame, cast, name if name in cast.agents else coordinator.name)
         while True:
             speaker = cast.speaker(name if name in cast.agents else coordinator.name)
-            ctx.hooks = common.plus(cast.hooks_above(speaker.name, _holders(record.transfers)))
-            outcome = await speaker.take_turn(ctx, prompt, ctx.depth)
+            frame.hooks = common.plus(cast.hooks_above(speaker.name, _holders(record.transfers)))
+            outcome = await speaker.take_turn(frame, prompt, frame.depth)
             name = outcome.speaker
             if not name and speaker.after_turn == "report" and outcome.status == "done":
                 name = "".join(_holders(record.transfers)[-2:-1])
@@ -157,27 +160,27 @@ class Floor(Hook):
                 raise ToolError(
                     f"There is no agent {name} to speak next. {choices(name, cast.agents)}"
                 )
-            if len(record.transfers) >= (most := ctx.run.setup.limits.transfers):
+            if len(record.transfers) >= (most := frame.run.setup.limits.transfers):
                 raise LimitReached(
                     f"The conversation changed hands {most} times (limit: transfers)."
                 )
-            await await_thread(ctx)
-            ctx.run.record(Transferred(speaker.name, name, path=ctx.path))
+            await await_thread(frame)
+            frame.run.record(Transferred(speaker.name, name, path=frame.path))
 
 
-def _restart_others(ctx: Context, cast: Cast, speaker: str) -> None:
+def _restart_others(frame: Frame, cast: Cast, speaker: str) -> None:
     """An earlier speaker's background calls go on under its own hooks, whoever has the floor."""
-    transfers = ctx.record.transfers
-    starters = {task.starter for task in ctx.run.history.tasks_of(ctx.record)}
+    transfers = frame.record.transfers
+    starters = {task.starter for task in frame.run.history.tasks_of(frame.record)}
     for name in sorted(starters & cast.agents.keys() - {speaker}):
         arrivals = [place for place, (_, target) in enumerate(transfers, 1) if target == name]
         holders = _holders(transfers[: max(arrivals, default=0)])
-        own = ctx.child(ctx.record)
+        own = frame.child(frame.record)
         try:
             own.agent = agent = cast.speaker(name)
-            own.hooks = ctx.hooks.plus([*cast.hooks_above(name, holders), *agent.hooks])
-            if agent.model and name != ctx.agent.name:
-                own.model = ctx.run.setup.models.resolve(agent.model, lambda: ctx.model)
+            own.hooks = frame.hooks.plus([*cast.hooks_above(name, holders), *agent.hooks])
+            if agent.model and name != frame.agent.name:
+                own.model = frame.run.setup.models.resolve(agent.model, lambda: frame.model)
             background.restart(own)
         finally:
             own.close()
@@ -201,23 +204,25 @@ class Speaking(Hook):
     may_hand_over = False
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+        frame = frame_of(ctx)
         try:
-            return await proceed(ctx, prompt)
+            return await proceed(frame, prompt)
         except _HandedOver as handed:
             return Outcome(speaker=handed.args[0])
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        thread = ctx.thread
+        frame = frame_of(ctx)
+        thread = frame.thread
         if request.aside:
-            return await proceed(ctx, request)
-        if ctx.scope and ctx.scope.get("floor") == ctx.path:
-            steps = ctx.progress.steps
+            return await proceed(frame, request)
+        if frame.speakers:
+            steps = frame.progress.steps
             for call in steps[-1] if steps else ():
                 if call.outcome and call.outcome.speaker:
                     raise _HandedOver(call.outcome.speaker)
         if len(thread.prefixes) > 1:
-            request = replace(request, messages=_as_seen_by(ctx.agent.name, request.messages))
-        return await proceed(ctx, request)
+            request = replace(request, messages=_as_seen_by(frame.agent.name, request.messages))
+        return await proceed(frame, request)
 
 
 def _as_seen_by(name: str, messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from retinue.evals.cases import Expect
-from retinue.events import Event, Marked, Transferred
+from retinue.events import Event, SlotSet, Transferred
 from retinue.messages import Json, as_text, wrapped
 from retinue.runtime.agent import Agent
+from retinue.skills.active import ACTIVE
 from retinue.tree import CallTree, Node
 
 
@@ -21,8 +22,8 @@ class Conduct:
         for event in events:
             if isinstance(event, Transferred):
                 starts.append((event.time, event.target))
-            elif isinstance(event, Marked) and event.key.startswith("skill:"):
-                starts.append((event.time, event.key.removeprefix("skill:")))
+            elif isinstance(event, SlotSet) and event.slot == ACTIVE.name:
+                starts.append((event.time, event.key))
         self.used = list(dict.fromkeys(name for _, name in sorted(starts)))
         """The skills and agents, in order."""
         last = self.tree.turns[-1].outcome if self.tree.turns else None

@@ -6,8 +6,8 @@ from retinue.errors import ConfigError
 from retinue.evals.cases import Case
 from retinue.project import Project
 from retinue.runtime.agent import Agent
+from retinue.runtime.extension import Tool, Toolset
 from retinue.runtime.names import choices
-from retinue.runtime.tool import Tool, Toolset
 
 
 def check_names(project: Project, cases: Sequence[Case]) -> None:

@@ -6,10 +6,12 @@ import yaml
 from retinue.errors import ConfigError
 from retinue.evals.cases import Calls, Case, Expect, Fake, Pattern, Step
 from retinue.evals.judging import Conduct
-from retinue.events import Answered, Asked, Event, Marked, ModelReplied
+from retinue.events import Answered, Asked, Event, ModelReplied, SlotSet
 from retinue.journal import SessionInfo
 from retinue.messages import json_object
 from retinue.runtime.history import History
+from retinue.search.found import FOUND
+from retinue.skills.active import ACTIVE
 
 _STEERING = ("exit_loop", "transfer_to_agent", "read_output")
 
@@ -39,7 +41,7 @@ def case_from(info: SessionInfo, events: list[Event]) -> Case:
                 case.answers.append(event.answer.text)
     # A call that changed the conversation itself, such as by activating a skill, must run again.
     marking = {
-        e.path for e in events if isinstance(e, Marked) and e.key.startswith(("skill:", "tool:"))
+        e.path for e in events if isinstance(e, SlotSet) and e.slot in (ACTIVE.name, FOUND.name)
     }
     for node in did.calls:
         is_leaf = node.kind in ("read", "effect") or node.name.startswith("mcp__")

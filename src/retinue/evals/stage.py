@@ -11,8 +11,8 @@ from retinue.messages import Json, Reply, ToolCall, Usage, as_text
 from retinue.models import Model, ModelRequest, Sink
 from retinue.permissions.governed import Governed
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook, NextCall, NextRequest
-from retinue.runtime.tool import Call, Tool
+from retinue.runtime.extension import Call, Hook, NextCall, NextRequest, Tool
+from retinue.runtime.frame import frame_of
 
 
 class Stage(Hook):
@@ -108,11 +108,11 @@ class Replay(Hook):
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         steps, number = self._replies.get(ctx.path, []), self._given[ctx.path]
         if request.aside:
-            ctx.model = Recorded(Step("(A summary, which is not recorded.)"))
+            frame_of(ctx).model = Recorded(Step("(A summary, which is not recorded.)"))
         elif number < len(steps):
             self._given[ctx.path] += 1
-            ctx.model = Recorded(steps[number], f"{ctx.path}:{number}")
+            frame_of(ctx).model = Recorded(steps[number], f"{ctx.path}:{number}")
         else:
             self.overrun.append(ctx.path)
-            ctx.model = Recorded(None, ctx.path)
+            frame_of(ctx).model = Recorded(None, ctx.path)
         return await proceed(ctx, request)

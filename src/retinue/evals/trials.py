@@ -16,7 +16,7 @@ from retinue.evals.names import check_names
 from retinue.evals.stage import Recorded, Replay, Stage
 from retinue.messages import Usage
 from retinue.project import Project
-from retinue.runtime.hooks import Hook
+from retinue.runtime.extension import Hook
 from retinue.runtime.run import end_leftovers
 from retinue.session.result import Result
 from retinue.session.session import Session

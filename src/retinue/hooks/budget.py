@@ -9,14 +9,16 @@ from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.models.prices import price_of
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook, NextRequest
+from retinue.runtime.extension import Hook, NextRequest
+from retinue.runtime.frame import frame_of
 
 
 class Budget(Hook):
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        limits, turn = ctx.run.setup.limits, ctx.record.turn
-        if ctx.replies:  # A hook is asking again.
-            ctx.store_usage()
+        frame = frame_of(ctx)
+        limits, turn = frame.run.setup.limits, frame.record.turn
+        if frame.replies:  # A hook is asking again.
+            frame.store_usage()
         if limits.tokens < inf:
             used = sum(one.input_tokens + one.output_tokens for one in turn.usage.values())
             if used >= limits.tokens:
@@ -34,12 +36,12 @@ class Budget(Hook):
                     f"The turn has cost ${turn.dollars:.4f} (limit: dollars).", shared=True
                 )
         if limits.seconds == inf:
-            return await proceed(ctx, request)
-        left = limits.seconds - ctx.run.history.seconds_run(turn, time.time())
+            return await proceed(frame, request)
+        left = limits.seconds - frame.run.history.seconds_run(turn, time.time())
         try:
             async with asyncio.timeout(left) as timer:
                 if left > 0:
-                    return await proceed(ctx, request)
+                    return await proceed(frame, request)
         except TimeoutError:
             if not timer.expired():
                 raise

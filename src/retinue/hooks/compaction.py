@@ -5,16 +5,14 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from retinue.errors import ContextOverflow, ModelError
-from retinue.events import Compacted, Outcome
-from retinue.hooks.refusals import place_of_request
+from retinue.events import Outcome
 from retinue.messages import Message, Reply, ToolMessage, UserMessage, wrapped
 from retinue.models import ModelRequest
 from retinue.models.attachments import full_text
 from retinue.models.base import tokens_in
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook, NextRequest, NextTurn
-from retinue.runtime.model_call import ask_aside, reply_or_raise, try_request
-from retinue.runtime.speaking import await_thread
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.extension import Hook, NextRequest, NextTurn
 
 FULL, KEPT, CHUNK = 0.8, 0.2, 0.5
 """Shares of the window: when to compact, what stays as it is, and what one summary reads."""
@@ -38,35 +36,38 @@ class Compaction(Hook):
     may_hand_over = False
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
-        if prompt != "/compact" or ctx.record.parent:
+        conversation = Conversation(ctx)
+        if prompt != "/compact" or not conversation.is_main:
             return await proceed(ctx, prompt)
-        await await_thread(ctx)
-        await ctx.run.load_media(ctx.thread)
-        request = ModelRequest("", tuple(ctx.thread.messages))
-        if request.messages and await compact(ctx, request, ctx.model.window or LONG, 0) != request:
+        await conversation.take()
+        if await compact(conversation, ctx.model.window or LONG, 0):
             return Outcome("The conversation was replaced by a summary.", command=True)
         return Outcome("There is nothing to compact.", command=True)
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         if request.aside:
             return await proceed(ctx, request)
-        model, size = ctx.model, _size(request, ctx.thread.measured)
+        conversation, model = Conversation(ctx), ctx.model
+        size = _size(request, conversation.summarised)
         if size > LONG and model.window is None:
             model.window = await model.find_window() or 0
-        if model.window and size > model.window * FULL:
-            request = await compact(ctx, request, model.window)
-        reply, error = await try_request(ctx, request, proceed)
+        if (
+            model.window
+            and size > model.window * FULL
+            and await compact(conversation, model.window)
+        ):
+            request = replace(request, messages=conversation.messages)
+        attempt = await conversation.attempt(request, proceed)
         for _ in range(2):
-            if not isinstance(error, ContextOverflow):
+            if not isinstance(attempt.error, ContextOverflow):
                 break
             guess = request.size()
-            shorter = await compact(ctx, request, min(model.window or size or guess, guess))
-            if shorter is request:
-                error = ContextOverflow(f"{error} {TOO_LONG}")
+            if not await compact(conversation, min(model.window or size or guess, guess)):
+                attempt = attempt._replace(error=ContextOverflow(f"{attempt.error} {TOO_LONG}"))
                 break
-            request = shorter
-            reply, error = await try_request(ctx, request, proceed)
-        return reply_or_raise(reply, error)
+            request = replace(request, messages=conversation.messages)
+            attempt = await conversation.attempt(request, proceed)
+        return attempt.result()
 
 
 def _size(request: ModelRequest, measured: int) -> int:
@@ -80,39 +81,38 @@ def _size(request: ModelRequest, measured: int) -> int:
     return request.size() if measured or len(messages) > 1 else 0
 
 
-async def compact(
-    ctx: Context, request: ModelRequest, window: int, kept: float = KEPT
-) -> ModelRequest:
-    """The request with a shorter history; the same one if there is nothing to shorten."""
-    messages, present = request.messages, place_of_request(ctx, request.messages)
+async def compact(conversation: Conversation, window: int, kept: float = KEPT) -> bool:
+    """Replace the older messages by a summary. False if there is nothing to shorten."""
+    messages, present = conversation.messages, conversation.task_place
     cut = _cut(messages, window * kept)
     if present is not None and not any(isinstance(one, Reply) for one in messages[present:]):
         cut = min(cut, present)  # The model has yet to read it, and must do so whole.
-    if cut <= (1 if ctx.thread.measured else 0):
-        return request
-    summary = await _summary(ctx, messages[:cut], window)
+    if cut <= (1 if conversation.summarised else 0):
+        return False
+    summary = await _summary(conversation, messages[:cut], window)
     parts = ["The earlier part of this conversation was replaced by a summary."]
-    parts += [wrapped("summary", "", summary), *_kept(ctx, messages[cut:], window)]
-    keeps_media = present is not None and present < cut and bool(messages[present].media)
+    parts += [wrapped("summary", "", summary), *_kept(conversation, messages[cut:], window)]
     lost = [one for place in range(cut) if place != present for one in messages[place].media]
     if lost:
         kinds = ", ".join(sorted({one.mime for one in lost}))
         parts.append(f"Its attachments ({kinds}) are no longer shown. Get any that you need again.")
-    ctx.run.record(Compacted(cut, "\n\n".join(parts), keeps_media, path=ctx.path))
-    return replace(request, messages=tuple(ctx.thread.messages))
+    conversation.summarise(cut, "\n\n".join(parts))
+    return True
 
 
-async def _summary(ctx: Context, messages: Sequence[Message], window: int) -> str:
+async def _summary(conversation: Conversation, messages: Sequence[Message], window: int) -> str:
     summary = ""
     for chunk in _chunks(messages, int(window * CHUNK * 3)):
         record = wrapped("record", "", f"{summary}\n\n{chunk}".strip())
         asked = f"{record}\nWrite at most {min(window // 16, 2000)} words."
         try:
-            reply = await ask_aside(ctx, ModelRequest(INSTRUCTIONS, (UserMessage(asked),)))
+            reply = await conversation.ask_aside(ModelRequest(INSTRUCTIONS, (UserMessage(asked),)))
         except ContextOverflow:
             if window < SMALLEST:
                 raise
-            return await _summary(ctx, messages, window // 4)  # The window was only a guess.
+            return await _summary(
+                conversation, messages, window // 4
+            )  # The window was only a guess.
         if not (summary := reply.text.strip()[: window // 2]):
             raise ModelError(f"{reply.model} gave an empty summary, so nothing was compacted.")
     return summary
@@ -155,21 +155,14 @@ def _clipped(text: str, most: int) -> str:
     return f"{text[: most // 2]}\n{gap}\n{text[-most // 2 :]}"
 
 
-def _kept(ctx: Context, later: Sequence[Message], window: int) -> Iterator[str]:
+def _kept(conversation: Conversation, later: Sequence[Message], window: int) -> Iterator[str]:
     """What survives word for word."""
-    thread, brief = ctx.thread, ctx.record.brief or ""
-    texts = [text for key, text in thread.marks.items() if key.startswith("kept:")]
-    for text in texts:
+    task = conversation.task or ""
+    for heading, text in conversation.pinned:
+        task = task.replace(text, "")
         if not any(text in message.text for message in later):
-            yield f"This skill is still active:\n{_clipped(text, int(window * CHUNK * 3))}"
-    if todos := thread.marks.get("todos"):
-        yield f"Your to-do list:\n{todos}"
-    running = [f"{id} ({task.tool})" for id, task in thread.tasks.items() if not task.outcome]
-    if running:
+            yield f"{heading}:\n{_clipped(text, int(window * CHUNK * 3))}"
+    if running := [f"{id} ({tool})" for id, tool in conversation.running_tasks.items()]:
         yield f"Your tasks that are still running: {', '.join(running)}."
-    for text in texts:
-        brief = brief.replace(text, "")
-    if 0 < len(brief) < window // 2 and not any(
-        message.text == ctx.record.brief for message in later
-    ):
-        yield f"The present request was:\n{brief}"
+    if 0 < len(task) < window // 2 and all(one.text != conversation.task for one in later):
+        yield f"The present request was:\n{task}"

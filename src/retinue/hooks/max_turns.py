@@ -6,7 +6,8 @@ from retinue.events import Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook, NextRequest, NextTurn
+from retinue.runtime.extension import Hook, NextRequest, NextTurn
+from retinue.runtime.frame import Frame, frame_of
 
 
 class MaxTurns(Hook):
@@ -15,22 +16,24 @@ class MaxTurns(Hook):
     may_hand_over = False
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
-        outcome, most = await proceed(ctx, prompt), ctx.agent.max_turns
-        if most and _steps(ctx) >= most and outcome.status == "done":
-            return replace(outcome, status="limited", note=_used_up(ctx))
+        frame = frame_of(ctx)
+        outcome, most = await proceed(frame, prompt), frame.agent.max_turns
+        if most and _steps(frame) >= most and outcome.status == "done":
+            return replace(outcome, status="limited", note=_used_up(frame))
         return outcome
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        most = ctx.agent.max_turns
-        if not most or request.aside or _steps(ctx) < most:
-            return await proceed(ctx, request)
-        reply = await proceed(ctx, replace(request, answer_only=True))
+        frame = frame_of(ctx)
+        most = frame.agent.max_turns
+        if not most or request.aside or _steps(frame) < most:
+            return await proceed(frame, request)
+        reply = await proceed(frame, replace(request, answer_only=True))
         return replace(reply, calls=(), opaque=None) if reply.calls else reply
 
 
-def _steps(ctx: Context) -> int:
-    return len(ctx.progress.steps) + ctx.progress.forgotten_steps
+def _steps(frame: Frame) -> int:
+    return len(frame.progress.steps) + frame.progress.forgotten_steps
 
 
-def _used_up(ctx: Context) -> str:
-    return f"{ctx.agent.name} used its {ctx.agent.max_turns} turns, so this may be incomplete."
+def _used_up(frame: Frame) -> str:
+    return f"{frame.agent.name} used its {frame.agent.max_turns} turns, so this may be incomplete."

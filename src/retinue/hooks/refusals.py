@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from retinue.errors import ModelError
 from retinue.events import ContentDropped
-from retinue.messages import Message, Reply, ToolMessage, UserMessage
+from retinue.messages import Message, Reply, ToolMessage
 from retinue.models import ModelRequest
 from retinue.runtime.background import GO_ON
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.extension import Hook, NextRequest
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.transcript import with_texts
-from retinue.runtime.hooks import Hook, NextRequest
 from retinue.runtime.masking import masked
-from retinue.runtime.model_call import reply_or_raise, try_request
 
 _NAMES_MEDIA = re.compile(r"(?i)image|\bpdf\b|document|media|attachment|audio")
 
@@ -26,21 +27,23 @@ class Refusals(Hook):
     """
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+        frame = frame_of(ctx)
         if request.aside:
-            return await proceed(ctx, request)
-        reply, error = await try_request(ctx, request, proceed)
-        if error and _is_about_content(error):
-            messages = tuple(ctx.thread.messages)
-            for texts in _reductions(ctx, messages, error):
+            return await proceed(frame, request)
+        conversation = Conversation(ctx)
+        first = await conversation.attempt(request, proceed)
+        if first.error and _is_about_content(first.error):
+            messages = conversation.messages
+            for texts in _reductions(frame, messages, first.error):
                 reduced = replace(request, messages=tuple(with_texts(messages, texts)))
-                second, again = await try_request(ctx, reduced, proceed)
-                if again and _is_about_content(again):
+                again = await conversation.attempt(reduced, proceed)
+                if again.error and _is_about_content(again.error):
                     continue
-                is_compacted = ctx.thread.messages[0] is not messages[0]
-                if not (again or is_compacted):
-                    ctx.run.record(ContentDropped(texts, path=ctx.path))
-                return reply_or_raise(second, again)
-        return reply_or_raise(reply, error)
+                is_compacted = frame.thread.messages[0] is not messages[0]
+                if not (again.error or is_compacted):
+                    frame.run.record(ContentDropped(texts, path=frame.path))
+                return again.result()
+        return first.result()
 
 
 def _is_about_content(error: ModelError) -> bool:
@@ -51,10 +54,10 @@ def _is_about_content(error: ModelError) -> bool:
 
 
 def _reductions(
-    ctx: Context, messages: Sequence[Message], error: ModelError
+    frame: Frame, messages: Sequence[Message], error: ModelError
 ) -> Iterator[dict[int, str]]:
     """New texts for some messages, the smallest loss first."""
-    present = place_of_request(ctx, messages)
+    present = Conversation(frame).task_place
     replies = {place: one for place, one in enumerate(messages) if isinstance(one, Reply)}
     from_models = [place for place, reply in replies.items() if reply.model]  # Not from hooks.
     unanswered = max(from_models or replies, default=-1) + 1
@@ -71,7 +74,7 @@ def _reductions(
     if len(attached) > len(fresh):
         yield attached
     gone = f"[This is left out, as the provider refused it: {why}]"
-    if not (failed := _failed_requests(ctx, messages, unanswered, present)):
+    if not (failed := _failed_requests(frame, messages, unanswered, present)):
         return
     # An earlier turn was refused too. Its message is the first suspect, and then what came before.
     texts = fresh | dict.fromkeys(failed, gone)
@@ -87,10 +90,10 @@ def _reductions(
 
 
 def _failed_requests(
-    ctx: Context, messages: Sequence[Message], unanswered: int, present: int | None
+    frame: Frame, messages: Sequence[Message], unanswered: int, present: int | None
 ) -> list[int]:
     """The places of other turns' messages, and of reminders of them, that got no reply."""
-    briefs = {turn.brief for turn in ctx.run.history.turns.values() if turn is not ctx.record}
+    briefs = {turn.brief for turn in frame.run.history.turns.values() if turn is not frame.record}
     return [
         place
         for place in range(unanswered, len(messages) - 1)
@@ -105,12 +108,3 @@ def _stub(message: Message, gone: str) -> str:
         return f"The call {'failed' if message.failed else 'has returned'}. {gone}"
     opening = re.search(r"<task_result [^>]*>", message.text)
     return f"{opening[0]}{gone}</task_result>" if opening else gone
-
-
-def place_of_request(ctx: Context, messages: Sequence[Message]) -> int | None:
-    """Where the message that the agent is working on stands; or the summary that carries it."""
-    for place in reversed(range(len(messages))):
-        if isinstance(message := messages[place], UserMessage) and message.text == ctx.record.brief:
-            return place
-    media = ctx.record.turn.message.media
-    return 0 if media and messages and messages[0].media == media else None

@@ -7,9 +7,9 @@ from retinue.events import Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
+from retinue.runtime.extension import Call, Hook, NextCall, NextRequest
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.records import CallRecord
-from retinue.runtime.hooks import Hook, NextCall, NextRequest
-from retinue.runtime.tool import Call
 
 SAME_RESULTS = 3
 REFUSALS = 3
@@ -19,10 +19,11 @@ class Repeats(Hook):
     """Refuses a call that gave the same result three times running, and asks for the answer."""
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        record = ctx.record
+        frame = frame_of(ctx)
+        record = frame.record
         is_new = record.call and not (record.kind or record.background)
-        if call.tool.polling or not is_new or not _is_stuck(ctx):
-            return await proceed(ctx, call)
+        if call.tool.polling or not is_new or not _is_stuck(frame):
+            return await proceed(frame, call)
         return Outcome(
             status="refused",
             note=f"Not run: this same call has given the same result {SAME_RESULTS} times running. "
@@ -30,20 +31,21 @@ class Repeats(Hook):
         )
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        steps = ctx.progress.steps
+        frame = frame_of(ctx)
+        steps = frame.progress.steps
         if steps and not request.aside and _all_refused(steps[-1]):
             if len(steps) >= REFUSALS and all(map(_all_refused, steps[-REFUSALS:])):
-                raise LimitReached(f"{ctx.agent.name} kept repeating a call and gave no answer.")
+                raise LimitReached(f"{frame.agent.name} kept repeating a call and gave no answer.")
             request = replace(request, answer_only=True)
-        return await proceed(ctx, request)
+        return await proceed(frame, request)
 
 
 def _all_refused(step: list[CallRecord]) -> bool:
     return all(call.outcome and call.outcome.status == "refused" for call in step)
 
 
-def _is_stuck(ctx: Context) -> bool:
-    record, steps = ctx.record, ctx.progress.steps
+def _is_stuck(frame: Frame) -> bool:
+    record, steps = frame.record, frame.progress.steps
     results: list[Outcome] = []
     for back in range(len(steps) - 2, -1, -1):
         same = [

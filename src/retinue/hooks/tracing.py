@@ -11,8 +11,7 @@ from retinue.events import Outcome
 from retinue.messages import Message, Reply, ToolMessage, as_text
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook, NextCall, NextRequest, NextTurn
-from retinue.runtime.tool import Call
+from retinue.runtime.extension import Call, Hook, NextCall, NextRequest, NextTurn
 
 _PROVIDERS = {"openai-chat": "openai", "gemini": "gcp.gemini"}
 

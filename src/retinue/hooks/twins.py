@@ -7,12 +7,15 @@ import msgspec
 from msgspec.structs import replace
 
 from retinue.errors import ToolError
-from retinue.events import Claimed, Joined, Outcome
+from retinue.events import Joined, Outcome
 from retinue.runtime.context import Context
-from retinue.runtime.history.records import CallRecord
-from retinue.runtime.hooks import Hook, NextCall
-from retinue.runtime.tool import Call, Tool
+from retinue.runtime.extension import Call, Hook, NextCall, Tool
+from retinue.runtime.frame import Frame, frame_of
+from retinue.runtime.history.records import REPORTED, CallRecord
+from retinue.runtime.slots import Slot
 
+CLAIMS = Slot("once", str, "turn")
+"""By a call's identity: the path of the turn's first such call."""
 _NO_RESULT = ("cancelled", "unknown")
 
 
@@ -20,21 +23,22 @@ class Once(Hook):
     """An identical call in the same user turn waits for the first, and shares its outcome."""
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+        frame = frame_of(ctx)
         if not call.tool.once:
-            return await proceed(ctx, call)
-        if ctx.edit:  # It is claimed only once it has been accepted.
-            if _would_repeat(ctx, call):
+            return await proceed(frame, call)
+        if frame.edit:  # It is claimed only once it has been accepted.
+            if _would_repeat(frame, call):
                 raise ToolError(
                     f"{call.tool.name} already has a call with those arguments in this turn."
                 )
-            return await proceed(ctx, call)
-        first = claim(ctx, call)
-        if first is ctx.record:
-            return await proceed(ctx, call)
-        if ctx.path.startswith(f"{first.path}/"):
+            return await proceed(frame, call)
+        first = claim(frame, call)
+        if first is frame.record:
+            return await proceed(frame, call)
+        if frame.path.startswith(f"{first.path}/"):
             raise ToolError(f"Not run: you are inside this same call of {call.tool.name}.")
         note = "This exact call was already made in this turn, so it was not repeated."
-        return await _share(ctx, first, note)
+        return await _share(frame, first, note)
 
 
 class Joins(Hook):
@@ -44,38 +48,41 @@ class Joins(Hook):
     """
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        record = ctx.record
+        frame = frame_of(ctx)
+        record = frame.record
         first = record.joined
-        if first is None and call.tool.name in ctx.run.history.waited:
-            first = _waiting_twin(ctx, call)
+        if first is None and call.tool.name in frame.run.history.waited:
+            first = _waiting_twin(frame, call)
         if first is None:
-            return await proceed(ctx, call)
+            return await proceed(frame, call)
         if _is_for_model(record) and first.outcome is None:  # So that the message is answered now.
             note = "Not run again: this exact call is already waiting. Its outcome will come as a "
             return Outcome(status="cancelled", note=f"{note}notice.")
         if record.joined is None and first.outcome is None:
-            ctx.run.record(Joined(first.path, path=ctx.path))
-        return await _share(ctx, first, "This exact call was already waiting, and is not repeated.")
+            frame.run.record(Joined(first.path, path=frame.path))
+        return await _share(
+            frame, first, "This exact call was already waiting, and is not repeated."
+        )
 
 
 def _is_for_model(record: CallRecord) -> bool:
     return bool(record.call or record.task_id)
 
 
-async def _share(ctx: Context, first: CallRecord, note: str) -> Outcome:
+async def _share(frame: Frame, first: CallRecord, note: str) -> Outcome:
     while first.outcome is None:
-        await ctx.wait(first.path)
-    outcome = await ctx.run.outcome_of(first)
+        await frame.wait(first.path)
+    outcome = await frame.run.outcome_of(first)
     return replace(outcome, note=f"{note} Its outcome: {outcome.note}".strip())
 
 
-def _waiting_twin(ctx: Context, call: Call) -> CallRecord | None:
-    history, record = ctx.run.history, ctx.record
-    if record.kind or call.tool.polling or ctx.path in history.asked:
+def _waiting_twin(frame: Frame, call: Call) -> CallRecord | None:
+    history, record = frame.run.history, frame.record
+    if record.kind or call.tool.polling or frame.path in history.asked:
         return None
     identity = _identity_if_valid(call)
     for other in history.waited[call.tool.name]:
-        if identity in _identities(ctx, call.tool, other) and _is_out_of_sight(record, other):
+        if identity in _identities(frame, call.tool, other) and _is_out_of_sight(record, other):
             return other
     return None
 
@@ -87,7 +94,7 @@ def _is_out_of_sight(record: CallRecord, other: CallRecord) -> bool:
         return False
     task = _task_around(other)
     is_unreported = bool(
-        task and task.owner and f"result:{task.task_id}" not in task.owner.nearest_thread().marks
+        task and task.owner and not task.owner.nearest_thread().has(REPORTED, task.task_id)
     )
     if other.turn is record.turn:
         return is_unreported and not _task_around(record)
@@ -102,9 +109,9 @@ def _task_around(record: CallRecord) -> CallRecord | None:
     return above or (record if record.background else None)
 
 
-def unknown_twins(ctx: Context, call: Call) -> list[CallRecord]:
+def unknown_twins(frame: Frame, call: Call) -> list[CallRecord]:
     """The identical effects of which nobody knows whether they happened."""
-    history = ctx.run.history
+    history = frame.run.history
     if call.tool.kind != "effect" or not (history.unknown or history.pending):
         return []
     asked = (history.calls[r.path] for r in history.pending.values() if r.kind == "unknown-outcome")
@@ -113,23 +120,23 @@ def unknown_twins(ctx: Context, call: Call) -> list[CallRecord]:
     if not others:
         return []
     # As it was written too, since a hook may add something of its own to each call.
-    written = Call(call.tool, ctx.record.arguments or {})
-    own = {_identity_if_valid(call), None if ctx.edit else _identity_if_valid(written)}
-    return [other for other in others if own & _identities(ctx, call.tool, other)]
+    written = Call(call.tool, frame.record.arguments or {})
+    own = {_identity_if_valid(call), None if frame.edit else _identity_if_valid(written)}
+    return [other for other in others if own & _identities(frame, call.tool, other)]
 
 
-def _identities(ctx: Context, tool: Tool, record: CallRecord) -> set[str]:
+def _identities(frame: Frame, tool: Tool, record: CallRecord) -> set[str]:
     """Of a call's arguments as they were written, as they were shown, and as they were run."""
-    askings = ctx.run.history.asked.get(record.path, {}).values()
+    askings = frame.run.history.asked.get(record.path, {}).values()
     key = record, tool, len(askings) + record.starts
-    if key not in ctx.run.identities:
+    if key not in frame.run.identities:
         shown = (one.request.arguments for one in askings if one.request.kind == "approval")
         spellings = [
             one for one in (record.arguments, *shown, record.started_with) if one is not None
         ]
         found = (_identity_if_valid(Call(tool, arguments)) for arguments in spellings)
-        ctx.run.identities[key] = set(filter(None, found))
-    return ctx.run.identities[key]
+        frame.run.identities[key] = set(filter(None, found))
+    return frame.run.identities[key]
 
 
 def _identity_if_valid(call: Call) -> str | None:
@@ -138,22 +145,23 @@ def _identity_if_valid(call: Call) -> str | None:
     return None
 
 
-def claim(ctx: Context, call: Call) -> CallRecord:
+def claim(frame: Frame, call: Call) -> CallRecord:
     """The turn's first call with these values. Stored, since a resume may run in any order."""
-    key, claims = _identity(call), ctx.record.turn.claims
-    if key not in claims and not ctx.record.turn.salt:  # Format 1 worked identities out otherwise.
-        for other in (ctx.run.history.calls[path] for path in claims.values()):
-            if other.tool == call.tool.name and key in _identities(ctx, call.tool, other):
+    key, calls = _identity(call), frame.run.history.calls
+    if first := CLAIMS.get(frame, key):
+        return calls[first]
+    if not frame.record.turn.salt:  # Format 1 worked identities out otherwise.
+        for other in (calls[CLAIMS.get(frame, old) or ""] for old in CLAIMS.keys(frame)):
+            if other.tool == call.tool.name and key in _identities(frame, call.tool, other):
                 return other
-    if key not in claims:
-        ctx.run.record(Claimed(key, path=ctx.path))
-    return ctx.run.history.calls[claims[key]]
+    CLAIMS.set(frame, frame.path, key)
+    return frame.record
 
 
-def _would_repeat(ctx: Context, call: Call) -> bool:
+def _would_repeat(frame: Frame, call: Call) -> bool:
     """Whether another call of this turn has run with these values, or still may."""
-    first = ctx.run.history.calls.get(ctx.record.turn.claims.get(_identity(call), ""))
-    if first is None or first is ctx.record:
+    first = frame.run.history.calls.get(CLAIMS.get(frame, _identity(call)) or "")
+    if first is None or first is frame.record:
         return False
     if first.started_with is None:
         return first.outcome is None

@@ -63,7 +63,6 @@ def fill(part: Media | Outcome, blobs: Mapping[str, bytes], *, keep_name: bool) 
         force_setattr(part, "data", blobs[part.blob])
     else:
         force_setattr(part, "value", decode(blobs[part.blob]))
-        force_setattr(part, "length", 0)
     if not keep_name:
         force_setattr(part, "blob", "")
 
@@ -81,7 +80,7 @@ def _with_named_value(outcome: Outcome, blobs: Blobs) -> Outcome:
     if len(data) < max(LARGE_RESULT, 2 * outcome.shown):
         return outcome
     start = as_text(outcome.value)[: outcome.shown]
-    return replace(outcome, value=start, blob=_add(data, blobs), length=len(outcome.text))
+    return replace(outcome, value=start, blob=_add(data, blobs))
 
 
 def _add(data: bytes, blobs: Blobs) -> str:

@@ -11,6 +11,7 @@ from msgspec import inspect
 from retinue.errors import StoreError, ToolError, UnknownSession
 from retinue.events import Asked, Event, Post, StoredEvent
 from retinue.journal.blobs import LARGE_MEDIA, Blobs, detached, parts_of
+from retinue.journal.format1 import upgraded
 from retinue.messages import MAX_DEPTH, as_text, is_too_deep
 
 EVENT_DEPTH = MAX_DEPTH + 60
@@ -80,7 +81,7 @@ def decode_events(session: str, bodies: Sequence[bytes], after: Cursor, least: i
     `least` is the event that they must reach.
     """
     try:
-        events = list(map(_read_event, bodies))
+        events = [upgraded(_read_event(body)) for body in bodies]
     except msgspec.DecodeError as error:
         if str(error).endswith("- at `$.type`"):
             raise StoreError(

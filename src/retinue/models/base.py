@@ -2,8 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Literal, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -11,9 +10,6 @@ from msgspec.json import encode
 from retinue.messages import Json, Message, Reply
 from retinue.models.attachments import is_text
 from retinue.models.prices import window_of
-
-Stakes = Literal["none", "unknown", "high"]
-"""Of a call: it only reads; nothing says; or it needs approval or changes a file."""
 
 
 class ToolSpec(Struct, frozen=True, dict=True):
@@ -37,12 +33,6 @@ class ModelRequest(Struct, frozen=True):
     """Let the provider search the web itself. See `Model.searches`."""
     aside: bool = False
     """It is no part of the conversation, as a request for a summary is not."""
-    delegated: bool = False
-    """Its answer goes to another agent, not to the user."""
-    stakes: Mapping[str, Stakes] = {}
-    """By tool."""
-    agents: frozenset[str] = frozenset()
-    """The tools that are sub-agents."""
 
     def size(self, start: int = 0) -> int:
         """A guess at the tokens of the messages from `start`, and at 0 of the rest too."""
@@ -78,6 +68,8 @@ class Model(ABC):
     """Its server is the provider's own, and so has that provider's other models too."""
     searches: bool = False
     """It can search the web itself."""
+    is_steered: bool = False
+    """It has aids, which want a `SteeredRequest`."""
     window: int | None = None
     """Its context window in tokens, if that is known."""
 

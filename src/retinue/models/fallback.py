@@ -10,6 +10,7 @@ class Fallback(Model):
     def __init__(self, first: Model, *others: Model) -> None:
         self.models = (first, *others)
         self.name, self.at_vendor, self.window = first.name, first.at_vendor, first.window
+        self.is_steered = any(model.is_steered for model in self.models)
         self.searches = all(model.searches for model in self.models)
 
     async def find_window(self) -> int | None:

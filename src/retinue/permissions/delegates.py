@@ -5,7 +5,7 @@ from typing import Any
 
 from retinue.messages import Json
 from retinue.runtime.agent import Agent
-from retinue.runtime.tool import Call, Tool
+from retinue.runtime.extension import Call, Tool
 
 
 class SkillAgent(Agent[Any]):

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from retinue.permissions.rules import Access, Rule
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook
-from retinue.runtime.tool import Tool
+from retinue.runtime.extension import Hook, Tool
 
 
 class Rooted(Hook):

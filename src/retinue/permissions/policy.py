@@ -9,9 +9,9 @@ from retinue.definitions.tool_lists import split_outside_parentheses
 from retinue.errors import ConfigError
 from retinue.permissions.rules import Access, Rule
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook
+from retinue.runtime.extension import Call, Hook
+from retinue.runtime.frame import frame_of
 from retinue.runtime.names import choices
-from retinue.runtime.tool import Call
 
 Mode = Literal["default", "acceptEdits", "plan", "dontAsk", "bypassPermissions"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -76,10 +76,10 @@ class Policy:
 
     @classmethod
     def at(cls, ctx: Context) -> Policy:
-        policy: Policy | None = ctx.hooks.memo.get(cls)
+        policy: Policy | None = frame_of(ctx).hooks.memo.get(cls)
         if policy is None:
-            layers = ctx.hooks.of(Permissions)
-            policy = ctx.hooks.memo[cls] = cls(
+            layers = frame_of(ctx).hooks.of(Permissions)
+            policy = frame_of(ctx).hooks.memo[cls] = cls(
                 [rule for layer in layers for rule in layer.allow],
                 [rule for layer in layers for rule in layer.ask],
                 [rule for layer in layers for rule in layer.deny],
@@ -94,8 +94,11 @@ class Policy:
 
     def allowing(self, ctx: Context) -> list[Rule]:
         """With what was granted for the session or the turn."""
-        granted = [rule for rules in ctx.run.history.grants.values() for rule in rules]
-        return [*self.allow, *(Rule.parse(t, False) for t in (*granted, *ctx.record.turn.grants))]
+        granted = [rule for rules in frame_of(ctx).run.history.grants.values() for rule in rules]
+        return [
+            *self.allow,
+            *(Rule.parse(t, False) for t in (*granted, *frame_of(ctx).record.turn.grants)),
+        ]
 
     def restriction(self, call: Call | None, tool: str, access: Access) -> Verdict | None:
         if rule := next((r for r in self.deny if r.matches(call, tool, access)), None):

@@ -13,7 +13,7 @@ from typing import Literal
 from retinue.errors import ConfigError, ToolError
 from retinue.messages import as_text
 from retinue.permissions.delegates import delegates_to
-from retinue.runtime.tool import Call
+from retinue.runtime.extension import Call
 
 _RULE = re.compile(r"([^()]+?)\s*(?:\((.*)\))?", re.DOTALL)
 _PARAMETER = re.compile(r"([\w-]+):(.*)", re.DOTALL)

@@ -21,8 +21,8 @@ from retinue.models.resolve import is_known_model
 from retinue.permissions.policy import MODES
 from retinue.project.project import Project
 from retinue.project.remotes import servers_in
-from retinue.runtime.fields import shape_of
 from retinue.runtime.names import choices
+from retinue.runtime.shapes.fields import shape_of
 from retinue.skills.agents import typed_fields
 from retinue.skills.selection import IMPLIED, matching, words_of
 

@@ -10,9 +10,9 @@ from retinue.errors import ConfigError
 from retinue.events import Outcome
 from retinue.project.team import Team
 from retinue.runtime.context import Context
+from retinue.runtime.extension import Hook, NextTurn, Toolset
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.records import CallRecord
-from retinue.runtime.hooks import Hook, NextTurn
-from retinue.runtime.tool import Toolset
 
 
 class Intact(Hook):
@@ -25,19 +25,20 @@ class Intact(Hook):
         self._files, self._team = files, team
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
-        for call in _begun_calls(ctx, ctx.record):
-            if not _is_denied(ctx, call) and (mistake := self._mistake(ctx, call)):
+        frame = frame_of(ctx)
+        for call in _begun_calls(frame, frame.record):
+            if not _is_denied(frame, call) and (mistake := self._mistake(frame, call)):
                 raise ConfigError(f"{call.tool} cannot go on. {mistake}")
-        return await proceed(ctx, prompt)
+        return await proceed(frame, prompt)
 
-    def _mistake(self, ctx: Context, call: CallRecord) -> str | None:
-        if call.starter not in ("", ctx.agent.name) or self._is_in_reach(ctx, call):
+    def _mistake(self, frame: Frame, call: CallRecord) -> str | None:
+        if call.starter not in ("", frame.agent.name) or self._is_in_reach(frame, call):
             return None
         for file in self._files.found:
             if not file.shadowed and (mistake := _mistake_in(file, call)):
                 return mistake
-        caller = self._team.agent_files.get(ctx.agent.name)
-        caller = caller or self._team.skill_files.get(ctx.agent.name)
+        caller = self._team.agent_files.get(frame.agent.name)
+        caller = caller or self._team.skill_files.get(frame.agent.name)
         if caller is None:
             return None
         unresolved = [
@@ -49,30 +50,30 @@ class Intact(Hook):
         warnings = (problem for problem in caller.problems if problem.severity == "warning")
         return next(map(caller.describe, warnings), None)
 
-    def _is_in_reach(self, ctx: Context, call: CallRecord) -> bool:
+    def _is_in_reach(self, frame: Frame, call: CallRecord) -> bool:
         if call.call:
-            return call.tool in ctx.agent.toolbox.all
+            return call.tool in frame.toolbox.all
         if call.task_id:
-            kits = (kit for kit in ctx.agent.tools if isinstance(kit, Toolset))
+            kits = (kit for kit in frame.agent.tools if isinstance(kit, Toolset))
             return any(kit.task_tool(call.tool) for kit in kits)
         skill = self._team.skill_files.get(call.tool)  # One that forks.
         return not (skill and skill.error)
 
 
-def _begun_calls(ctx: Context, record: CallRecord) -> Iterator[CallRecord]:
+def _begun_calls(frame: Frame, record: CallRecord) -> Iterator[CallRecord]:
     """An agent's open calls that have started or asked, down to its sub-agents."""
-    history = ctx.run.history
+    history = frame.run.history
     for call in history.unfinished_in(record):
         if call.kind or call.path in history.asked:
             yield call
         if call.thread is None:
-            yield from _begun_calls(ctx, call)
+            yield from _begun_calls(frame, call)
 
 
-def _is_denied(ctx: Context, call: CallRecord) -> bool:
+def _is_denied(frame: Frame, call: CallRecord) -> bool:
     """Whether the operator has just turned down all that it waited for."""
-    history = ctx.run.history
-    fresh = (history.askings[request] for request in ctx.run.untaken)
+    history = frame.run.history
+    fresh = (history.askings[request] for request in frame.run.untaken)
     verdicts = {
         asking.answer.verdict
         for asking in fresh

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from retinue.cluster import Cluster
 from retinue.errors import ConfigError
 from retinue.journal import SessionInfo
 from retinue.permissions import Mode
+from retinue.session.pool import Cluster
 
 
 class Launch(Struct, frozen=True, omit_defaults=True):

@@ -13,8 +13,7 @@ from typing import Any
 from retinue.delegation.registry import SubAgent
 from retinue.errors import ConfigError
 from retinue.runtime.agent import Agent
-from retinue.runtime.hooks import Hook
-from retinue.runtime.tool import Tool, Toolset
+from retinue.runtime.extension import Hook, Tool, Toolset
 from retinue.skills import Skill
 
 

@@ -39,8 +39,8 @@ from retinue.project.settings import (
 )
 from retinue.project.team import BUILT_IN, Team
 from retinue.runtime.agent import Agent
+from retinue.runtime.extension import Tool
 from retinue.runtime.limits import Limits
-from retinue.runtime.tool import Tool
 from retinue.session.session import Session
 from retinue.session.store import Store
 from retinue.skills.agents import mode_of

@@ -12,7 +12,7 @@ from retinue.errors import ConfigError
 from retinue.messages import Json
 from retinue.protocols.variables import expand
 from retinue.runtime.agent import Agent
-from retinue.runtime.tool import Tool
+from retinue.runtime.extension import Tool
 
 log = logging.getLogger("retinue")
 

@@ -11,13 +11,13 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct, field
 
-from retinue.cluster import Cluster
 from retinue.definitions import Problem
 from retinue.definitions.framing import Unreadable, read_text
 from retinue.errors import ConfigError
 from retinue.permissions import Mode, Permissions
 from retinue.runtime.limits import Limits
 from retinue.runtime.names import choices
+from retinue.session.pool import Cluster
 
 FILE = "retinue.toml"
 

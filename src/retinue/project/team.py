@@ -19,10 +19,9 @@ from retinue.errors import ConfigError
 from retinue.project.modules import Code
 from retinue.project.remotes import own_servers, remote_agent, start_servers
 from retinue.runtime.agent import Agent
+from retinue.runtime.extension import Hook, Tool
 from retinue.runtime.functions import ToolLike
-from retinue.runtime.hooks import Hook
 from retinue.runtime.names import choices
-from retinue.runtime.tool import Tool
 from retinue.skills import Skill, Skills
 from retinue.skills.agents import agent_from, fork_of, max_turns_of, model_of, restrictions_of
 from retinue.skills.selection import Member, pool_of, select
@@ -264,7 +263,7 @@ class _ProjectSkills(Skills):
         for skill in self:
             if "hooks" in skill.definition.fields and skill.name not in self._command_hooks:
                 try:
-                    made = self._team.command_hooks(skill.definition, f"skill:{skill.name}")
+                    made = self._team.command_hooks(skill.definition, skill.name)
                 except ConfigError as error:
                     log.warning(f"{error}. They are ignored.")
                     made = []

@@ -14,6 +14,7 @@ from retinue.events import Outcome, TextDelta
 from retinue.messages import Json, as_text
 from retinue.protocols.variables import checked_headers
 from retinue.runtime.context import Context
+from retinue.runtime.frame import frame_of
 from retinue.runtime.functions import FunctionTool
 
 with needs("a2a"):
@@ -92,7 +93,7 @@ class RemoteAgent(Flow[str]):
                 await ctx.call(self._send_tool, text=answer, **task)
                 answered = stands["id"]
         except asyncio.CancelledError:
-            if task and ctx.record.outcome:  # A cancel, not a pause.
+            if task and frame_of(ctx).record.outcome:  # A cancel, not a pause.
                 await self._cancel(task["task"])
             raise
         note = "" if stands["status"] == "done" else f"The remote task ended as {stands['status']}."
@@ -127,9 +128,9 @@ class RemoteAgent(Flow[str]):
 
     async def _send(self, ctx: Context, text: str, task: str = "", conversation: str = "") -> Any:
         message = types.Message(
-            message_id=sha256(f"{ctx.run.setup.store}{ctx.idempotency_key}".encode()).hexdigest()[
-                :32
-            ],
+            message_id=sha256(
+                f"{frame_of(ctx).run.setup.store}{ctx.idempotency_key}".encode()
+            ).hexdigest()[:32],
             role=types.Role.ROLE_USER,
             task_id=task,
             context_id=conversation,
@@ -179,7 +180,7 @@ async def _relay(ctx: Context, client: Client, task: str) -> None:
     with suppress(A2AError):  # It may just have ended.
         async for event in client.subscribe(types.SubscribeToTaskRequest(id=task)):
             if text := text_of(event.artifact_update.artifact.parts):
-                for listener in ctx.run.setup.listeners:
+                for listener in frame_of(ctx).run.setup.listeners:
                     listener(TextDelta(text, path=ctx.path.rpartition("/")[0], time=time.time()))
             states = (event.task.status.state, event.status_update.status.state)
             if any(state in _ENDS or state == State.TASK_STATE_INPUT_REQUIRED for state in states):

@@ -18,9 +18,12 @@ from retinue.protocols.mcp_connection import Address, Connection, Question, reas
 from retinue.protocols.variables import checked_headers
 from retinue.runtime.calls import make_call
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.extension import Tool, Toolset
+from retinue.runtime.frame import frame_of
 from retinue.runtime.functions import FunctionTool
-from retinue.runtime.schema import Shape
-from retinue.runtime.tool import Tool, Toolset
+from retinue.runtime.shapes.schema import Shape
+from retinue.search.found import FOUND
 from retinue.search.index import Document, Index
 
 with needs("mcp"):
@@ -80,7 +83,7 @@ class Mcp(Toolset):
             > BUDGET
         ):
             for tool in tools.values():
-                tool.requires, tool.companion = frozenset([f"tool:{tool.name}"]), _SEARCH
+                tool.requires, tool.companion = frozenset([FOUND.at(tool.name)]), _SEARCH
         return list(tools.values())
 
 
@@ -103,13 +106,13 @@ class _Search(Toolset):
 async def search_tools(ctx: Context, query: str) -> str:
     """Find more tools, of which there are many. Those that are found become yours to call."""
     hidden = {
-        name: tool for name, tool in ctx.agent.toolbox.all.items() if tool.companion is _SEARCH
+        name: tool for name, tool in Conversation(ctx).tools.items() if tool.companion is _SEARCH
     }
     found = Index(Document(name, t.description, "", "") for name, t in hidden.items()).search(
         query, 5
     )
     for name in found:
-        ctx.mark(f"tool:{name}")
+        FOUND.set(ctx, ctx.path, name)
     return f"You now have: {', '.join(found)}" if found else "No tool matches."
 
 
@@ -178,7 +181,9 @@ class _McpTool(Governed):
     async def run(self, ctx: Context, values: Any) -> Outcome:
         arguments, earlier = values, list[Json]()
         try:
-            while (outcome := await make_call(ctx, self._exchange, arguments)).note == ANSWERS:
+            while (
+                outcome := await make_call(frame_of(ctx), self._exchange, arguments)
+            ).note == ANSWERS:
                 asked = outcome.value
                 answers = {
                     key: await _ask(ctx, q, asked["live"]) for key, q in asked["questions"].items()
@@ -192,7 +197,7 @@ class _McpTool(Governed):
                 arguments = values | {ANSWERS: given}
             return outcome
         finally:
-            if ctx.record.outcome:  # It was closed while a question was open.
+            if frame_of(ctx).record.outcome:  # It was closed while a question was open.
                 submit(self._connection.drop(ctx.idempotency_key))
 
 
@@ -223,7 +228,7 @@ async def _ask(ctx: Context, question: Json, live: bool) -> Json:
         f"Fields: {', '.join(fields)}" * bool(fields),
     ]
     lines.append("If the process that got this has ended, answering calls the tool again." * live)
-    _, answer = await ctx.request(
+    _, answer = await frame_of(ctx).request(
         "question", shape.schema, "\n".join(filter(None, lines)), check=check
     )
     return (

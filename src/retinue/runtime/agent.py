@@ -1,7 +1,7 @@
 """An agent is a tool whose body is the reason-and-act loop."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -11,32 +11,30 @@ from retinue.errors import ConfigError, StoreError, ToolError
 from retinue.events import MessageAdded, Outcome, PrefixSet
 from retinue.messages import Json, Reply, as_text, well_formed
 from retinue.models import ModelRequest
-from retinue.models.base import Stakes
 from retinue.models.resolve import Choice
 from retinue.runtime import background
-from retinue.runtime import output as typed
 from retinue.runtime.answering import keep_answer, refuse_to_end, withhold_answer
 from retinue.runtime.background import WITHDRAW
 from retinue.runtime.calls import enter
-from retinue.runtime.context import Context, gather_all
-from retinue.runtime.fields import Fields, shape_of
+from retinue.runtime.context import Context
+from retinue.runtime.extension import Hook, Toolset
+from retinue.runtime.frame import Frame, frame_of, gather_all
 from retinue.runtime.functions import ToolLike, as_tool
 from retinue.runtime.history.folds import WITHDRAWN
 from retinue.runtime.history.records import CallRecord
-from retinue.runtime.hooks import Hook
 from retinue.runtime.model_call import ask_model
-from retinue.runtime.overflow import READ_OUTPUT
 from retinue.runtime.run import Stalled
+from retinue.runtime.shapes import output as typed
+from retinue.runtime.shapes.fields import Fields, shape_of
+from retinue.runtime.speaker import Instructions, Speaker
 from retinue.runtime.speaking import await_thread
-from retinue.runtime.tool import Tool, Toolbox, Toolset
+from retinue.runtime.toolbox import Toolbox
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
-
-Instructions = str | Callable[[Context], str | Awaitable[str]]
+    from retinue.runtime.shapes.schema import Shape
 
 
-class Agent[Output = str](Tool):
+class Agent[Output = str](Speaker):
     """A model with instructions and tools. Put it in another agent's `tools` to delegate to it.
 
     Args:
@@ -58,7 +56,7 @@ class Agent[Output = str](Tool):
 
     kind: Literal["agent", "flow"] = "agent"
     has_thread = True
-    _own_stakes: Set[Stakes] = frozenset({"unknown"})
+    transfers: list[Agent[Any]]
 
     def __init__(
         self,
@@ -93,7 +91,7 @@ class Agent[Output = str](Tool):
         if self._inputs and self._inputs.schema.get("type") != "object":
             raise ConfigError(f"The inputs of {name} must be named: a map, a model or a dataclass.")
         plain = output is None or output is str
-        self.output: Shape | None = None if plain else shape_of(output, f"The output of {name}")
+        self.output = None if plain else shape_of(output, f"The output of {name}")
         self.equip(tools, hooks)
 
     def equip(self, tools: Iterable[ToolLike], hooks: Sequence[Hook] = ()) -> None:
@@ -105,14 +103,7 @@ class Agent[Output = str](Tool):
         sets += companions
         own += [tool for kit in companions for tool in kit.tools()]
         names = {tool.name for tool in own}
-        if READ_OUTPUT.name in names:
-            raise ConfigError(
-                f"{self.name} has a tool named {READ_OUTPUT.name!r}, a name that is reserved for "
-                'reading on in long results. Give it another: @tool(name="...").'
-            )
-        built_in = [READ_OUTPUT] if WITHDRAW.name in names else [READ_OUTPUT, WITHDRAW]
-        self.toolbox = Toolbox([*own, *built_in], self.name)
-        self._own_stakes = {tool.stakes for tool in own}
+        self.toolbox = Toolbox(own if WITHDRAW.name in names else [*own, WITHDRAW], self.name)
         self.own_hooks = tuple(hooks)
         self.hooks = (*hooks, *(hook for kit in sets for hook in kit.hooks()))
         self.guidance = list(dict.fromkeys(filter(None, (kit.guidance() for kit in sets))))
@@ -129,14 +120,9 @@ class Agent[Output = str](Tool):
     def shape(self) -> Shape:
         return self._inputs or _context_shape()
 
-    @property
-    def stakes(self) -> Stakes:
-        if self.approval or "high" in self._own_stakes:
-            return "high"
-        return "none" if self.kind == "agent" and self._own_stakes <= {"none"} else "unknown"
-
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        return await self.take_turn(ctx, self.brief(values), ctx.depth + (self.kind == "agent"))
+        frame = frame_of(ctx)
+        return await self.take_turn(frame, self.brief(values), frame.depth + (self.kind == "agent"))
 
     def brief(self, values: Any) -> str:
         """A caller's arguments as the message that starts the thread."""
@@ -149,78 +135,82 @@ class Agent[Output = str](Tool):
             if value is not None
         )
 
-    async def take_turn(self, caller: Context, prompt: str, depth: int) -> Outcome:
+    async def take_turn(self, caller: Frame, prompt: str, depth: int) -> Outcome:
         setup = caller.run.setup
-        ctx = caller.child(caller.record)
+        frame = caller.child(caller.record)
         try:
-            ctx.agent, ctx.depth = self, depth
-            if self.model and self.name != (None if ctx.record.parent else ctx.record.tool):
-                ctx.model = setup.models.resolve(self.model, lambda: caller.model)
+            frame.agent = self
+            frame.depth = depth
+            frame.speaking = frame.record
+            if self.model and self.name != (None if frame.record.parent else frame.record.tool):
+                frame.model = setup.models.resolve(self.model, lambda: caller.model)
             if self.hooks:
-                ctx.hooks = ctx.hooks.plus(self.hooks)
-            ctx.run.history.progress_of(ctx.record)  # Format 1 did not say that a flow has one.
-            ctx.begin_stage(f"turn {len(ctx.record.transfers)}")
-            outcome = await ctx.hooks.turn(ctx, prompt)
-            ctx.checkpoint(is_repeat=False)
-            only_presides = self.transfers and caller.scope.get("floor") != ctx.path
-            return outcome if only_presides else keep_answer(ctx, outcome)
+                frame.hooks = frame.hooks.plus(self.hooks)
+            frame.run.history.progress_of(frame.record)  # Format 1 did not say that a flow has one.
+            frame.begin_stage(f"turn {len(frame.record.transfers)}")
+            outcome = await frame.hooks.turn(frame, prompt)
+            frame.checkpoint(is_repeat=False)
+            only_presides = self.transfers and not caller.speakers
+            return outcome if only_presides else keep_answer(frame, outcome)
         except Exception as error:
             if not isinstance(error, StoreError):
-                withhold_answer(ctx)
-                ctx.checkpoint(is_repeat=False)
+                withhold_answer(frame)
+                frame.checkpoint(is_repeat=False)
             if isinstance(error, ToolError):
-                refuse_to_end(ctx, error)
+                refuse_to_end(frame, error)
             raise
         finally:
-            ctx.close()
+            frame.close()
 
     async def converse(self, ctx: Context, prompt: str) -> Outcome:
         """The loop. It goes on from wherever the thread stands."""
-        progress = ctx.progress
-        if not ctx.record.brief:
-            await await_thread(ctx)
-            background.tell_of_waiting(ctx)
-            ctx.run.record(MessageAdded(prompt or "Begin.", path=ctx.path))
-        next_request = await _requests(ctx)
+        frame = frame_of(ctx)
+        progress = frame.progress
+        if not frame.record.brief:
+            await await_thread(frame)
+            background.tell_of_waiting(frame)
+            frame.run.record(MessageAdded(prompt or "Begin.", path=frame.path))
+        next_request = await _requests(frame)
         while True:
             if progress.unanswered:
-                await _run_calls(ctx, progress.steps[-1])
-            elif await background.catch_up(ctx):
-                if ctx.run.history.has_media:
-                    await ctx.run.load_media(ctx.thread)
-                await ask_model(ctx, next_request())
+                await _run_calls(frame, progress.steps[-1])
+            elif await background.catch_up(frame):
+                if frame.run.history.has_media:
+                    await frame.run.load_media(frame.thread)
+                await ask_model(frame, next_request())
             elif progress.answer is None:
                 return Outcome(status="cancelled", note=WITHDRAWN)
-            elif (outcome := _conclude(ctx, progress.answer)) is None:
+            elif (outcome := _conclude(frame, progress.answer)) is None:
                 continue
-            elif outcome.status != "done" or not await background.await_news(ctx):
+            elif outcome.status != "done" or not await background.await_news(frame):
                 return outcome
 
 
 async def speak(ctx: Context, prompt: str) -> Outcome:
     """The innermost turn hook."""
-    record, progress = ctx.record, ctx.progress
-    if ctx.agent.kind == "flow":
-        has_begun = bool(record.made) or (ctx.path, "1") in ctx.run.history.reads
+    frame = frame_of(ctx)
+    record, progress = frame.record, frame.progress
+    if frame.agent.kind == "flow":
+        has_begun = bool(record.made) or (frame.path, "1") in frame.run.history.reads
     else:
         has_begun = bool(progress.steps or progress.answer)
-    ctx.checkpoint(is_repeat=has_begun and ctx.answer is None)
-    hooks, ctx.answer = ctx.begin_stage(""), None
+    frame.checkpoint(is_repeat=has_begun and frame.answer is None)
+    hooks, frame.answer = frame.begin_stage(""), None
     try:
-        if ctx.run.history.background:
-            background.restart(ctx)
-            background.stop_orphans(ctx)
-        outcome = await ctx.agent.converse(ctx, prompt)
+        if frame.run.history.background:
+            background.restart(frame)
+            background.stop_orphans(frame)
+        outcome = await frame.agent.converse(frame, prompt)
     except ToolError as error:
         if not isinstance(error, Stalled):
-            await background.outlast(ctx)
+            await background.outlast(frame)
         raise
     finally:
-        ctx.return_to(hooks)
+        frame.return_to(hooks)
     if outcome.status == "done":
-        ctx.answer = outcome
-    if ctx.run.history.background:
-        await background.outlast(ctx)
+        frame.answer = outcome
+    if frame.run.history.background:
+        await background.outlast(frame)
     return outcome
 
 
@@ -230,37 +220,37 @@ def _context_shape() -> Shape:
     return shape_of({"context": {"description": note}}, "An agent")
 
 
-async def _run_calls(ctx: Context, step: list[CallRecord]) -> None:
-    find = ctx.agent.toolbox.given(ctx.thread.marks).call
+async def _run_calls(frame: Frame, step: list[CallRecord]) -> None:
+    find = frame.toolbox.call
     calls = [
-        enter(ctx, record, find(record.call.name, record.arguments))
+        enter(frame, record, find(record.call.name, record.arguments))
         for record in step
         if record.call and not (record.outcome or record.background)
     ]
     await (calls[0] if len(calls) == 1 else gather_all(calls))
 
 
-async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
+async def _requests(frame: Frame) -> Callable[[], ModelRequest]:
     """Builds each request. A change of system prompt or tools is an event."""
-    agent, record, thread = ctx.agent, ctx.record, ctx.thread
+    agent, record, thread = frame.agent, frame.record, frame.thread
     computed, stored = None, (record.instructions or {}).get(agent.name)
     if isinstance(agent.instructions, str):
         instructions = agent.instructions
     elif stored is not None:
         instructions = computed = stored
     else:
-        made = agent.instructions(ctx)
+        made = agent.instructions(frame)
         instructions = computed = well_formed(await made if inspect.isawaitable(made) else made)
-        ctx.checkpoint(is_repeat=False)
+        frame.checkpoint(is_repeat=False)
     system = "\n\n".join(filter(None, [instructions, *agent.guidance]))
     digest, schema = crc32(system.encode()), agent.output.schema if agent.output else None
 
     def next_request() -> ModelRequest:
-        toolbox = agent.toolbox.given(thread.marks)
+        toolbox = frame.toolbox
         prefix = digest << 16 ^ toolbox.digest
         unstored = computed is not None and agent.name not in (record.instructions or ())
         if unstored or prefix != thread.prefixes.get(agent.name):
-            ctx.run.record(PrefixSet(agent.name, prefix, computed, path=ctx.path))
+            frame.run.record(PrefixSet(agent.name, prefix, computed, path=frame.path))
         messages = tuple(thread.messages)
         return ModelRequest(
             system,
@@ -268,17 +258,14 @@ async def _requests(ctx: Context) -> Callable[[], ModelRequest]:
             toolbox.specs,
             schema,
             effort=agent.effort,
-            delegated=ctx.depth > 0,
-            stakes=toolbox.stakes,
-            agents=toolbox.agents,
         )
 
     return next_request
 
 
-def _conclude(ctx: Context, reply: Reply) -> Outcome | None:
+def _conclude(frame: Frame, reply: Reply) -> Outcome | None:
     """The outcome that a final reply gives; or None, having asked for a better one."""
-    agent, record = ctx.agent, ctx.record
+    agent, record = frame.agent, frame.record
     if reply.stop == "length":
         why = f"{agent.name} was cut off, at the model's output limit or by its server."
         return record.cut_short("limited", why)
@@ -289,7 +276,7 @@ def _conclude(ctx: Context, reply: Reply) -> Outcome | None:
     try:
         return Outcome(typed.read(agent.output, reply.text))
     except ToolError as error:
-        if ctx.progress.corrections >= typed.RETRIES:
+        if frame.progress.corrections >= typed.RETRIES:
             return record.cut_short("failed", f"{agent.name} gave no valid result: {error}.")
-        ctx.run.record(MessageAdded(typed.correction(error), "correction", path=ctx.path))
+        frame.run.record(MessageAdded(typed.correction(error), "correction", path=frame.path))
         return None

@@ -5,19 +5,19 @@ from typing import Any
 from retinue.errors import RetinueError, ToolError
 from retinue.events import AnswerReplaced, Outcome
 from retinue.messages import as_text, json_copy
-from retinue.runtime.context import Context
+from retinue.runtime.frame import Frame
 from retinue.runtime.run import Stalled
 from retinue.runtime.settling import holds_requests
 
 WITHHELD = "[This answer was withheld.]"
 
 
-def keep_answer(ctx: Context, outcome: Any) -> Outcome:
+def keep_answer(frame: Frame, outcome: Any) -> Outcome:
     """Keep the answer as the hooks have left it, in the thread and under `output_key`."""
     if not isinstance(outcome, Outcome):
         raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
-    refuse_to_end(ctx, outcome)
-    agent, answer = ctx.agent, ctx.answer
+    refuse_to_end(frame, outcome)
+    agent, answer = frame.agent, frame.answer
     if outcome.command or (outcome.speaker and answer is None):
         return outcome
     is_own = answer is not None and outcome.value == answer.value
@@ -28,32 +28,32 @@ def keep_answer(ctx: Context, outcome: Any) -> Outcome:
             unfit = f"A hook gave that in place of a result of {agent.name} ({error})."
             raise ToolError(f"{outcome.text} {unfit}") from None
     if is_own and outcome.status in ("done", "limited"):
-        _show(ctx, None)
+        _show(frame, None)
     else:
-        _show(ctx, as_text(outcome.value) if outcome.status == "done" else WITHHELD)
+        _show(frame, as_text(outcome.value) if outcome.status == "done" else WITHHELD)
     if agent.output_key and outcome.status == "done":
-        ctx.begin_stage("")
-        ctx.state[agent.output_key] = json_copy(outcome.value)
-        ctx.checkpoint(is_repeat=False)
+        frame.begin_stage("")
+        frame.state[agent.output_key] = json_copy(outcome.value)
+        frame.checkpoint(is_repeat=False)
     return outcome
 
 
-def refuse_to_end(ctx: Context, ending: Outcome | ToolError) -> None:
+def refuse_to_end(frame: Frame, ending: Outcome | ToolError) -> None:
     """Stall a turn that a hook would end while requests below it are open."""
     if isinstance(ending, Stalled) or (isinstance(ending, Outcome) and ending.speaker):
         return
-    if ctx.run.history.unfinished_in(ctx.record) and holds_requests(ctx):
+    if frame.run.history.unfinished_in(frame.record) and holds_requests(frame):
         said = ending.text if isinstance(ending, Outcome) else str(ending)
-        raise RetinueError(f"A hook ended the turn of {ctx.agent.name} while it waited: {said}")
+        raise RetinueError(f"A hook ended the turn of {frame.agent.name} while it waited: {said}")
 
 
-def withhold_answer(ctx: Context) -> None:
+def withhold_answer(frame: Frame) -> None:
     """For an answer on which a hook has raised."""
-    _show(ctx, WITHHELD)
+    _show(frame, WITHHELD)
 
 
-def _show(ctx: Context, text: str | None) -> None:
+def _show(frame: Frame, text: str | None) -> None:
     """Have the thread hold this text for the answer, or with None the model's own."""
-    reply, replacement = ctx.progress.answer, ctx.progress.replacement
-    if ctx.answer and reply and text != replacement and not ctx.is_stopped:
-        ctx.run.record(AnswerReplaced(reply.text if text is None else text, path=ctx.path))
+    reply, replacement = frame.progress.answer, frame.progress.replacement
+    if frame.answer and reply and text != replacement and not frame.is_stopped:
+        frame.run.record(AnswerReplaced(reply.text if text is None else text, path=frame.path))

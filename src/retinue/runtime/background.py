@@ -16,17 +16,18 @@ from retinue.events import MessageAdded, Outcome
 from retinue.messages import json_copy, wrapped
 from retinue.runtime.calls import spawn
 from retinue.runtime.context import Context
-from retinue.runtime.fields import shape_of
-from retinue.runtime.history.folds import DEFERRED
+from retinue.runtime.extension import Call, Tool, Toolset
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.forgetting import bring_back
-from retinue.runtime.history.records import CallRecord
+from retinue.runtime.history.records import DEFERRED, REPORTED, STOPPED, TOLD, CallRecord
 from retinue.runtime.history.transcript import first_page
 from retinue.runtime.names import choices
+from retinue.runtime.shapes.fields import shape_of
 from retinue.runtime.speaking import await_thread, what_it_needs
-from retinue.runtime.tool import Call, Tool, Toolset, Unusable
+from retinue.runtime.toolbox import Unusable
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
+    from retinue.runtime.shapes.schema import Shape
 
 NOTICE = "A background task has ended. This is its report, not a message from the user."
 GO_ON = (
@@ -36,125 +37,124 @@ GO_ON = (
 )
 
 
-def restart(ctx: Context) -> None:
+def restart(frame: Frame) -> None:
     """Start the calls that `ctx.agent` left in the background, and that are not running here."""
-    history = ctx.run.history
-    for task in history.tasks_of(ctx.record):
-        is_idle = task not in ctx.run.strands and task not in history.stalls
-        if is_idle and task.starter == ctx.agent.name:
-            spawn(ctx, task, _call_of(ctx, task))
+    history = frame.run.history
+    for task in history.tasks_of(frame.record):
+        is_idle = task not in frame.run.strands and task not in history.stalls
+        if is_idle and task.starter == frame.agent.name:
+            spawn(frame, task, _call_of(frame, task))
 
 
-def stop_orphans(ctx: Context) -> None:
+def stop_orphans(frame: Frame) -> None:
     """End those that no agent has restarted."""
-    history = ctx.run.history
-    for task in history.tasks_of(ctx.record):
-        if task not in ctx.run.strands and task not in history.stalls:
-            ctx.run.stop(task, f"{task.starter}, which started it, is gone")
+    history = frame.run.history
+    for task in history.tasks_of(frame.record):
+        if task not in frame.run.strands and task not in history.stalls:
+            frame.run.stop(task, f"{task.starter}, which started it, is gone")
 
 
-def _call_of(ctx: Context, task: CallRecord) -> Call:
+def _call_of(frame: Frame, task: CallRecord) -> Call:
     if task.call:
-        return ctx.agent.toolbox.given(ctx.thread.marks).call(task.call.name, task.arguments)
-    found = (kit.task_tool(task.tool) for kit in ctx.agent.tools if isinstance(kit, Toolset))
+        return frame.toolbox.call(task.call.name, task.arguments)
+    found = (kit.task_tool(task.tool) for kit in frame.agent.tools if isinstance(kit, Toolset))
     tool = next(filter(None, found), Unusable(task.tool, f"{task.tool} is gone."))
     return Call(tool, json_copy(task.arguments or {}))
 
 
-async def catch_up(ctx: Context) -> bool:
+async def catch_up(frame: Frame) -> bool:
     """Bring the agent whatever is new, and say whether the model has something to reply to."""
-    record, thread, progress = ctx.record, ctx.thread, ctx.progress
+    record, thread, progress = frame.record, frame.thread, frame.progress
     if not (progress.due or progress.answer):  # Its last calls were deferred.
         deferred = [call for call in progress.steps[-1] if call.placeholder]
-        if not await await_news(ctx) and all(
-            f"stopped:{c.task_id}" in thread.marks for c in deferred
-        ):
+        if not await await_news(frame) and all(thread.has(STOPPED, c.task_id) for c in deferred):
             return False
-    if record.parent is None and ctx.run.speaker is not record:
-        await await_thread(ctx)
-    if thread.tasks and (not progress.answer or _has_news(ctx)):
-        for task in _unreported(ctx):
-            await _give_notice(ctx, task)
+    if record.parent is None and frame.run.speaker is not record:
+        await await_thread(frame)
+    if thread.tasks and (not progress.answer or _has_news(frame)):
+        for task in _unreported(frame):
+            await _give_notice(frame, task)
     if not progress.answer and (thread.writer is not record or not progress.due):
         asked = wrapped("request", "", (record.brief or "")[:500])
-        ctx.run.record(MessageAdded(f"{GO_ON}\n{asked}", "notice", path=ctx.path))
+        frame.run.record(MessageAdded(f"{GO_ON}\n{asked}", "notice", path=frame.path))
     return progress.due
 
 
-def tell_of_waiting(ctx: Context) -> None:
+def tell_of_waiting(frame: Frame) -> None:
     """Before a new message: say which tasks wait for a person, since their calls did not."""
-    history, thread = ctx.run.history, ctx.thread
+    history, thread = frame.run.history, frame.thread
     for task in list(history.background.values()):
         requests = history.pending_in(task) if thread.tasks.get(task.task_id) is task else []
-        if (
-            requests
-            and not task.placeholder
-            and (mark := f"told:{requests[-1].id}") not in thread.marks
-        ):
-            text = f"This is not a message from the user. {what_it_needs(ctx.run, task)}"
-            ctx.run.record(MessageAdded(text, "notice", mark, path=ctx.path))
+        if requests and not task.placeholder and not thread.has(TOLD, requests[-1].id):
+            mark = f"{TOLD}:{requests[-1].id}"
+            text = f"This is not a message from the user. {what_it_needs(frame.run, task)}"
+            frame.run.record(MessageAdded(text, "notice", mark, path=frame.path))
 
 
-async def await_news(ctx: Context) -> bool:
+async def await_news(frame: Frame) -> bool:
     """Wait until one of the agent's own tasks has a result to give. False once none is left."""
-    while not _has_news(ctx):
-        if not ctx.run.history.tasks_of(ctx.record):
+    while not _has_news(frame):
+        if not frame.run.history.tasks_of(frame.record):
             return False
-        await ctx.wait("background")
+        await frame.wait("background")
     return True
 
 
-async def outlast(ctx: Context) -> None:
+async def outlast(frame: Frame) -> None:
     """For an agent that has failed. The main agent's tasks go on, as do any that have asked."""
-    history, record = ctx.run.history, ctx.record
+    history, record = frame.run.history, frame.record
     while history.tasks_of(record) and (record.parent is None or history.pending_in(record)):
-        await ctx.wait("background")
+        await frame.wait("background")
 
 
-def _unreported(ctx: Context) -> list[CallRecord]:
-    thread = ctx.thread
+def _unreported(frame: Frame) -> list[CallRecord]:
+    thread = frame.thread
     return [
         task
         for task in thread.tasks.values()
-        if task.background and task.outcome and f"result:{task.task_id}" not in thread.marks
+        if task.background and task.outcome and not thread.has(REPORTED, task.task_id)
     ]
 
 
-def _has_news(ctx: Context) -> bool:
-    return any(task.owner is ctx.record for task in _unreported(ctx))
+def _has_news(frame: Frame) -> bool:
+    return any(task.owner is frame.record for task in _unreported(frame))
 
 
-async def _give_notice(ctx: Context, task: CallRecord) -> None:
+async def _give_notice(frame: Frame, task: CallRecord) -> None:
     assert task.outcome
     is_stored_apart = task.outcome.blob and not task.outcome.shown
-    result = (await ctx.run.outcome_of(task)).text if is_stored_apart else first_page(task)
+    result = (await frame.run.outcome_of(task)).text if is_stored_apart else first_page(task)
     attributes = f'task_id="{task.task_id}" status="{task.outcome.status}"'
     text = f"{NOTICE}\n{wrapped('task_result', attributes, result)}"
-    ctx.run.record(MessageAdded(text, "notice", f"result:{task.task_id}", task.path, path=ctx.path))
+    frame.run.record(
+        MessageAdded(text, "notice", f"{REPORTED}:{task.task_id}", task.path, path=frame.path)
+    )
 
 
-async def find_task(ctx: Context, task_id: str) -> CallRecord:
+async def find_task(frame: Frame, task_id: str) -> CallRecord:
     """A task of this conversation, which is read back if its turn has been forgotten."""
-    run, tasks = ctx.run, ctx.thread.tasks
+    run, tasks = frame.run, frame.thread.tasks
     is_known = task_id in tasks and tasks[task_id].path in run.history.calls
     if not is_known and run.history.forgotten and re.fullmatch(r"t[0-9]+", task_id):
         await run.lease.commit()
         whole = await run.reader.replay()
-        task = whole.calls[ctx.path].nearest_thread().tasks.get(task_id)
+        task = whole.calls[frame.path].nearest_thread().tasks.get(task_id)
         if task and task.path not in run.history.calls:
-            bring_back(run.history, ctx.thread, task, whole)
+            bring_back(run.history, frame.thread, task, whole)
     if task_id not in tasks:
         raise ToolError(f"You started no task {task_id}. {choices(task_id, tasks)}")
     return tasks[task_id]
 
 
-async def give_result(ctx: Context, task: CallRecord) -> Outcome:
+async def give_result(frame: Frame, task: CallRecord) -> Outcome:
     """A finished task's result, as that of a call which asks for it. It is given once."""
     outcome = task.outcome
     assert outcome
-    if task.background and ctx.mark(f"result:{task.task_id}"):
+    if task.background and not frame.thread.has(REPORTED, task.task_id):
+        frame.set_slot(REPORTED, task.task_id, frame.path)
+    if task.background and frame.thread.slots[REPORTED][task.task_id] == frame.path:
         note = f"Task {task.task_id} is {outcome.status}. {outcome.note}".strip()
-        return replace(await ctx.run.outcome_of(task), note=note)
+        return replace(await frame.run.outcome_of(task), note=note)
     return Outcome(f"Task {task.task_id} is {outcome.status}, and you already have its result.")
 
 
@@ -167,7 +167,8 @@ class TaskStop(Tool):
         return shape_of({"task_id": str}, self.name)
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        run, task = ctx.run, await find_task(ctx, values["task_id"])
+        frame = frame_of(ctx)
+        run, task = frame.run, await find_task(frame, values["task_id"])
         if not task.background:
             raise ToolError(f"Task {task.task_id} is not in the background.")
         if any(request.kind == "unknown-outcome" for request in run.history.pending_in(task)):
@@ -176,14 +177,14 @@ class TaskStop(Tool):
                 "person can settle that."
             )
         if task.outcome is None:
-            ctx.mark(f"stopped:{task.task_id}")
+            frame.set_slot(STOPPED, task.task_id, frame.path)
         run.stop(task, "its parent stopped it")
         run.rouse(task.root)
-        outcome = await give_result(ctx, task)
+        outcome = await give_result(frame, task)
         return replace(outcome, status="done") if outcome.status == "cancelled" else outcome
 
 
 TASK_STOP = TaskStop()
 WITHDRAW = copy(TASK_STOP)
 """The same, for an agent that has no tasks until one of its calls is deferred."""
-WITHDRAW.requires = frozenset([DEFERRED])
+WITHDRAW.requires = frozenset([(DEFERRED, "")])

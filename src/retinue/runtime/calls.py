@@ -9,16 +9,17 @@ from retinue.events import Answer, CallMade, CallStarted, Outcome
 from retinue.messages import Json, json_copy
 from retinue.runtime.context import Context
 from retinue.runtime.edited_calls import through_hooks
+from retinue.runtime.extension import Call, Tool
+from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.names import legal_name
 from retinue.runtime.run import Stalled
 from retinue.runtime.settling import is_cancellation, settle
-from retinue.runtime.tool import Call, Tool
 
 MAX_NESTING = 40
 
 
-async def enter(parent: Context, record: CallRecord, call: Call) -> Outcome:
+async def enter(parent: Frame, record: CallRecord, call: Call) -> Outcome:
     """Return the call's stored outcome, or else do the work and store that."""
     try:
         outcome = record.outcome or await _enter(parent.child(record), call)
@@ -29,90 +30,91 @@ async def enter(parent: Context, record: CallRecord, call: Call) -> Outcome:
     return outcome if record.call else await parent.run.outcome_of(record)
 
 
-def spawn(parent: Context, record: CallRecord, call: Call) -> None:
+def spawn(parent: Frame, record: CallRecord, call: Call) -> None:
     """Run a background call, unless it is running. It inherits all that `parent` is bound by."""
     run = parent.run
     if record.outcome is None and record not in run.strands:
-        run.start(record, lambda own: _enter(Context(run, own, record, parent.agent, parent), call))
+        run.start(record, lambda own: _enter(Frame(run, own, record, parent.agent, parent), call))
 
 
-async def _enter(ctx: Context, call: Call) -> Outcome:
-    record = ctx.record
+async def _enter(frame: Frame, call: Call) -> Outcome:
+    record = frame.record
     record.tool = call.tool.name
+    frame.tool = call.tool
     try:
         work = _ask_if_it_ran if record.kind == "effect" else through_hooks
-        outcome = await settle(ctx, work(ctx, call))
+        outcome = await settle(frame, work(frame, call))
         if record.kind == "effect":
-            await ctx.run.lease.commit()
+            await frame.run.lease.commit()
         return outcome
     finally:
-        if ctx.in_body and record.kind == "effect" and not ctx.supplied:
-            ctx.run.effects_in_flight -= 1
-            if ctx.run.suspending:
-                ctx.run.notify()
-        ctx.close()
+        if frame.in_body and record.kind == "effect" and not frame.supplied:
+            frame.run.effects_in_flight -= 1
+            if frame.run.suspending:
+                frame.run.notify()
+        frame.close()
 
 
 async def place_call(
-    ctx: Context,
+    frame: Frame,
     tool: Tool,
     arguments: Json,
     task: Literal["", "foreground", "background"] = "",
     thread: str = "",
 ) -> CallRecord:
     """Store a call that Python code makes, or find it stored by an earlier entry."""
-    if ctx.in_body:
-        raise ToolError(f"{ctx.record.tool} is a leaf, and cannot make calls. Make it a @flow.")
-    if ctx.path.count("/") > MAX_NESTING:
+    if frame.in_body:
+        raise ToolError(f"{frame.record.tool} is a leaf, and cannot make calls. Make it a @flow.")
+    if frame.path.count("/") > MAX_NESTING:
         raise LimitReached(f"Not run: calls may nest {MAX_NESTING} deep.")
-    ctx.refuse_if_stopped()
-    position, replay = ctx.branch.position("call"), ctx.branch.replay
+    frame.refuse_if_stopped()
+    position, replay = frame.branch.position("call"), frame.branch.replay
     earlier = replay.reach(position, tool.name, arguments)
-    ctx.branch.give_up_stalled(ctx.run)
-    ctx.checkpoint(is_repeat=earlier is not None)
+    frame.branch.give_up_stalled(frame.run)
+    frame.checkpoint(is_repeat=earlier is not None)
     if earlier:
         return earlier
     while replay.has_unreached(tool.name, arguments):
-        await ctx.wait(replay.wake_key)
-    await hold_if_stopping(ctx)
-    path = f"{ctx.path}/{legal_name(tool.name)}@{position}"
-    ctx.run.record(CallMade(tool.name, arguments, task, thread, ctx.agent.name, path=path))
-    return ctx.run.history.calls[path]
+        await frame.wait(replay.wake_key)
+    await hold_if_stopping(frame)
+    path = f"{frame.path}/{legal_name(tool.name)}@{position}"
+    frame.run.record(CallMade(tool.name, arguments, task, thread, frame.agent.name, path=path))
+    return frame.run.history.calls[path]
 
 
-async def make_call(ctx: Context, tool: Tool, arguments: Json) -> Outcome:
-    return await enter(ctx, await place_call(ctx, tool, arguments), Call(tool, arguments))
+async def make_call(frame: Frame, tool: Tool, arguments: Json) -> Outcome:
+    return await enter(frame, await place_call(frame, tool, arguments), Call(tool, arguments))
 
 
-async def _ask_if_it_ran(ctx: Context, call: Call) -> Outcome:
+async def _ask_if_it_ran(frame: Frame, call: Call) -> Outcome:
     """Go on with an effect that an earlier process started. It never runs again unasked."""
-    record = ctx.record
-    _, answer = await ctx.request(
+    record = frame.record
+    _, answer = await frame.request(
         "unknown-outcome",
         record.started_with or {},
         "It was started, and the process stopped before its result was stored.",
         key=str(record.starts),
-        check=lambda answer: outcome_by_word(ctx, call.tool, answer),
+        check=lambda answer: outcome_by_word(frame, call.tool, answer),
     )
-    ctx.supplied = outcome_by_word(ctx, call.tool, answer)
-    if ctx.supplied is None:
-        return await through_hooks(ctx, call)
+    frame.supplied = outcome_by_word(frame, call.tool, answer)
+    if frame.supplied is None:
+        return await through_hooks(frame, call)
     # Hooks see the outcome, but it is too late for them to refuse the call.
     try:
-        outcome = await through_hooks(ctx, call)
-        if ctx.in_body:
+        outcome = await through_hooks(frame, call)
+        if frame.in_body:
             return outcome
     except ToolError:
-        if ctx.in_body:
+        if frame.in_body:
             raise
-    ctx.take_back_state()
-    return ctx.supplied
+    frame.take_back_state()
+    return frame.supplied
 
 
-def outcome_by_word(ctx: Context, tool: Tool, answer: Answer) -> Outcome | None:
+def outcome_by_word(frame: Frame, tool: Tool, answer: Answer) -> Outcome | None:
     """What the operator has said of an unknown outcome; None for running it again."""
     if answer.verdict == "answer":  # A model can read any text, but a flow needs the value.
-        return Outcome(answer.text) if ctx.record.call else tool.read_result(answer.text)
+        return Outcome(answer.text) if frame.record.call else tool.read_result(answer.text)
     if answer.verdict == "deny":
         note = "Outcome unknown: it was interrupted, and may have taken effect. "
         note += f"The approver chose not to run it again. {answer.text}"
@@ -122,47 +124,48 @@ def outcome_by_word(ctx: Context, tool: Tool, answer: Answer) -> Outcome | None:
 
 async def execute(ctx: Context, call: Call) -> Outcome:
     """The innermost tool hook: store the call as started, then run its body."""
-    record, tool, run = ctx.record, call.tool, ctx.run
-    if ctx.supplied:
-        ctx.checkpoint(is_repeat=not ctx.in_body)
-        ctx.in_body = True
-        return ctx.supplied
-    if ctx.is_unknown:  # A hook is trying it again.
+    frame = frame_of(ctx)
+    record, tool, run = frame.record, call.tool, frame.run
+    if frame.supplied:
+        frame.checkpoint(is_repeat=not frame.in_body)
+        frame.in_body = True
+        return frame.supplied
+    if frame.is_unknown:  # A hook is trying it again.
         note = "Outcome unknown: it timed out and may have taken effect, so it was not run again."
         return Outcome(status="unknown", note=note)
-    if record.kind == "effect" and not ctx.in_body:  # The operator saw these, whatever hooks say.
+    if record.kind == "effect" and not frame.in_body:  # The operator saw these, whatever hooks say.
         call = Call(tool, json_copy(record.started_with))
     values = call.values
-    ctx.checkpoint(is_repeat=bool(record.kind) and not ctx.in_body)
-    started = CallStarted(tool.name, call.arguments, tool.kind, tool.has_thread, path=ctx.path)
+    frame.checkpoint(is_repeat=bool(record.kind) and not frame.in_body)
+    started = CallStarted(tool.name, call.arguments, tool.kind, tool.has_thread, path=frame.path)
     if tool.kind in ("agent", "flow"):
         if not record.kind:
             if tool.kind == "agent":
-                _admit_agent(ctx)
-            await hold_if_stopping(ctx)
+                _admit_agent(frame)
+            await hold_if_stopping(frame)
             run.record(started)
-        elif run.history.stalls and ctx.branch.stalled:  # A hook is trying it again.
-            ctx.restart()
-        return await tool.run(ctx, values)
+        elif run.history.stalls and frame.branch.stalled:  # A hook is trying it again.
+            frame.restart()
+        return await tool.run(frame, values)
     async with run.tool_slots:
-        await hold_if_stopping(ctx)
+        await hold_if_stopping(frame)
         run.record(started)
-        hooks = ctx.begin_stage("" if ctx.in_body else "body")
+        hooks = frame.begin_stage("" if frame.in_body else "body")
         try:
-            return await _run_leaf(ctx, tool, values)
+            return await _run_leaf(frame, tool, values)
         finally:
             try:
-                if not is_cancellation(ctx, sys.exception()):
-                    ctx.checkpoint(is_repeat=False)
+                if not is_cancellation(frame, sys.exception()):
+                    frame.checkpoint(is_repeat=False)
             finally:
-                ctx.return_to(hooks)
+                frame.return_to(hooks)
 
 
-async def _run_leaf(ctx: Context, tool: Tool, values: object) -> Outcome:
-    run, is_effect = ctx.run, tool.kind == "effect"
-    if is_effect and not ctx.in_body:
+async def _run_leaf(frame: Frame, tool: Tool, values: object) -> Outcome:
+    run, is_effect = frame.run, tool.kind == "effect"
+    if is_effect and not frame.in_body:
         run.effects_in_flight += 1
-    ctx.in_body = True
+    frame.in_body = True
     if is_effect:
         await run.lease.commit(sync=True)
     elif run.lease.may_lapse:  # A process that froze may since have been replaced.
@@ -171,19 +174,19 @@ async def _run_leaf(ctx: Context, tool: Tool, values: object) -> Outcome:
     timer = asyncio.timeout(seconds)
     try:
         async with timer:
-            outcome = await tool.run(ctx, values)
+            outcome = await tool.run(frame, values)
     except asyncio.CancelledError:  # Perhaps by a hook's own timer, and then the call goes on.
-        ctx.is_unknown = is_effect
+        frame.is_unknown = is_effect
         raise
     except Exception as error:
-        ctx.is_unknown = is_effect and _is_timeout(error)
+        frame.is_unknown = is_effect and _is_timeout(error)
         if not (isinstance(error, TimeoutError) and timer.expired()):
             raise
         if not is_effect:
             return Outcome(status="failed", note=f"{tool.name} timed out after {seconds:g} s.")
         note = f"Outcome unknown: it timed out after {seconds:g} s, and may have taken effect."
         return Outcome(status="unknown", note=note)
-    ctx.is_unknown = is_effect and outcome.status == "unknown"
+    frame.is_unknown = is_effect and outcome.status == "unknown"
     return outcome
 
 
@@ -198,16 +201,16 @@ def _is_timeout(error: BaseException, depth: int = 8) -> bool:
     )
 
 
-async def hold_if_stopping(ctx: Context) -> None:
+async def hold_if_stopping(frame: Frame) -> None:
     """Nothing new starts during a suspend, or in a call that was closed."""
-    ctx.refuse_if_stopped()
-    if ctx.run.suspending:
+    frame.refuse_if_stopped()
+    if frame.run.suspending:
         await asyncio.Future()
 
 
-def _admit_agent(ctx: Context) -> None:
-    limits = ctx.run.setup.limits
-    if ctx.depth >= limits.depth:
+def _admit_agent(frame: Frame) -> None:
+    limits = frame.run.setup.limits
+    if frame.depth >= limits.depth:
         raise LimitReached(f"Not run: sub-agents may nest {limits.depth} deep (limit: depth).")
-    if ctx.record.turn.agents >= limits.agents:
+    if frame.record.turn.agents >= limits.agents:
         raise LimitReached(f"Not run: a turn may start {limits.agents} sub-agents (limit: agents).")

@@ -21,7 +21,7 @@ from retinue.events import (
 )
 from retinue.journal import Snapshot
 from retinue.runtime.agent import Agent
-from retinue.runtime.context import Context
+from retinue.runtime.frame import Frame
 from retinue.runtime.history import History
 from retinue.runtime.history.forgetting import forget, old_turns
 from retinue.runtime.history.records import CallRecord
@@ -289,5 +289,5 @@ class Driver:
                 run.record(TurnFinished(outcome, resumable=True, path=turn.path))
 
     async def _take_turn(self, turn: CallRecord, strand: Strand) -> None:
-        ctx: Context = Context(self.run, strand, turn, self._agent)
-        await settle(ctx, self._agent.take_turn(ctx, turn.turn.message.prompt, 0))
+        frame: Frame = Frame(self.run, strand, turn, self._agent)
+        await settle(frame, self._agent.take_turn(frame, turn.turn.message.prompt, 0))

@@ -21,11 +21,11 @@ from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import Media, as_text, well_formed
 from retinue.runtime.context import Context
+from retinue.runtime.extension import Tool, Toolset
 from retinue.runtime.signatures import read_docstring, read_signature, return_type
-from retinue.runtime.tool import Tool, Toolset
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
+    from retinue.runtime.shapes.schema import Shape
 
 ToolLike = Tool | Toolset | Callable[..., Any]
 
@@ -76,7 +76,7 @@ class FunctionTool[**P, R](Tool):
 
     @cached_property
     def shape(self) -> Shape:
-        from retinue.runtime.schema import Signature
+        from retinue.runtime.shapes.schema import Signature
 
         owner = f"The tool {self.name}"
         parameters, self._context_name = read_signature(self.function, self._notes, owner)
@@ -85,7 +85,7 @@ class FunctionTool[**P, R](Tool):
     @cached_property
     def returns(self) -> Shape | None:
         """The type of its result, if that is annotated and JSON can hold it."""
-        from retinue.runtime.schema import Shape
+        from retinue.runtime.shapes.schema import Shape
 
         with suppress(ConfigError):
             if (annotation := return_type(self.function, self.name, Any)) is not Any:
@@ -171,7 +171,7 @@ def outcome_of(result: Any, source: str) -> Outcome:
     if media := tuple(part for part in parts if isinstance(part, Media)):
         rest = [outcome_of(part, source).text for part in parts if not isinstance(part, Media)]
         return Outcome("\n".join(rest) or "See the attachment.", media=media)
-    from retinue.runtime.schema import to_json
+    from retinue.runtime.shapes.schema import to_json
 
     try:
         return Outcome(to_json(result))

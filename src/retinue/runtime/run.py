@@ -16,10 +16,10 @@ from retinue.journal import Lease
 from retinue.journal.blobs import unloaded
 from retinue.messages import json_copy
 from retinue.models import Models
+from retinue.runtime.chain import Chain
 from retinue.runtime.history import History
 from retinue.runtime.history.reader import Reader
 from retinue.runtime.history.records import CallRecord, Thread, Turn
-from retinue.runtime.hooks import Chain
 from retinue.runtime.limits import Limits
 from retinue.runtime.state.shared import State
 

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from retinue.errors import ConfigError
 from retinue.runtime.context import Context
-from retinue.runtime.fields import Parameter
+from retinue.runtime.shapes.parameter import Parameter
 
 
 def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:

@@ -1,7 +1,7 @@
 """Several turns can be open on the main thread, and one at a time may add to it."""
 
 from retinue.events import CallDeferred
-from retinue.runtime.context import Context
+from retinue.runtime.frame import Frame
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.run import Run
 
@@ -12,17 +12,17 @@ _NEEDS = {
 }
 
 
-async def await_thread(ctx: Context) -> None:
+async def await_thread(frame: Frame) -> None:
     """Return once this agent's call may add to its thread."""
-    run, turn = ctx.run, ctx.record
+    run, turn = frame.run, frame.record
     while turn.parent is None and run.speaker is not turn:
         if asked := _own_request(run, turn):  # It could do nothing with the thread yet.
-            await ctx.wait(asked)
+            await frame.wait(asked)
             continue
         run.next_speakers.append(turn)
         run.notify()
         try:
-            await ctx.wait(f"thread {turn.path}")
+            await frame.wait(f"thread {turn.path}")
         finally:
             if turn in run.next_speakers:
                 run.next_speakers.remove(turn)

@@ -8,13 +8,16 @@ from retinue.delegation.transfer import Floor, Speaking
 from retinue.hooks.budget import Budget
 from retinue.hooks.compaction import Compaction
 from retinue.hooks.max_turns import MaxTurns
+from retinue.hooks.paging import Paging
 from retinue.hooks.refusals import Refusals
 from retinue.hooks.repeats import Repeats
+from retinue.hooks.small_models import SmallModels
 from retinue.hooks.twins import Joins, Once
 from retinue.permissions.approval import Approval
 from retinue.runtime.agent import speak
 from retinue.runtime.calls import execute
-from retinue.runtime.hooks import Chain
+from retinue.runtime.chain import Chain, Ends
+from retinue.runtime.handing import call_turn_hook
 from retinue.runtime.model_call import send
 
 
@@ -30,5 +33,19 @@ def _is_traced() -> bool:
 @cache
 def _chain(traced: bool) -> Chain:
     tracing = [import_module("retinue.hooks.tracing").Tracing()] if traced else []
-    guards = (Speaking(), Budget(), *tracing, MaxTurns(), Repeats(), Once(), Approval())
-    return Chain((Floor(), Refusals(), Compaction(), Joins()), guards, (speak, send, execute))
+    guards = (
+        Speaking(),
+        Budget(),
+        *tracing,
+        MaxTurns(),
+        Repeats(),
+        Once(),
+        Approval(),
+        Paging(),
+        SmallModels(),
+    )
+    return Chain(
+        (Floor(), Refusals(), Compaction(), Joins()),
+        guards,
+        Ends(speak, send, execute, call_turn_hook),
+    )

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from retinue.errors import KeyReused, StoreError, UnknownSession
 from retinue.events import Answer, Cancel, Event, Post, Resume, Send, Submitted
@@ -16,10 +16,8 @@ from retinue.runtime.history import History
 from retinue.runtime.history.reader import Reader
 from retinue.runtime.run import Run, Setup
 from retinue.session.follow import Follower
+from retinue.session.pool import Cluster
 from retinue.session.store import Store
-
-if TYPE_CHECKING:
-    from retinue.cluster import Cluster
 
 log = logging.getLogger("retinue")
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -30,18 +30,16 @@ from retinue.runtime.agent import Agent
 from retinue.runtime.approvals import check_fit, open_request
 from retinue.runtime.driver import check_agent
 from retinue.runtime.edited_calls import is_edit
+from retinue.runtime.extension import Hook
 from retinue.runtime.history import History
 from retinue.runtime.history.records import CallRecord
-from retinue.runtime.hooks import Hook
 from retinue.runtime.limits import Limits
 from retinue.runtime.run import Listener, Setup
 from retinue.session.defaults import default_hooks
+from retinue.session.pool import Cluster
 from retinue.session.result import Result, pending_of, result_of, result_while_queued
 from retinue.session.runner import Runner
 from retinue.session.store import Label, Location, Store, label_text
-
-if TYPE_CHECKING:
-    from retinue.cluster import Cluster
 
 _DEFAULT_LIMITS = Limits()
 

@@ -13,9 +13,9 @@ from retinue.permissions.policy import MODES, NARROWING, Mode, Permissions
 from retinue.permissions.rules import Rule
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
-from retinue.runtime.fields import Fields
+from retinue.runtime.extension import Hook
 from retinue.runtime.functions import ToolLike
-from retinue.runtime.hooks import Hook
+from retinue.runtime.shapes.fields import Fields
 from retinue.skills.snippets import SNIPPET, render
 from retinue.skills.substitution import substitute, variables_of
 

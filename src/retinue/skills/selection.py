@@ -9,8 +9,9 @@ from retinue.definitions import Definition
 from retinue.definitions.dialects import our_names, split_rule
 from retinue.definitions.tool_lists import split_outside_parentheses
 from retinue.runtime.agent import Agent
+from retinue.runtime.extension import Tool, Toolset
 from retinue.runtime.functions import ToolLike, as_tool
-from retinue.runtime.tool import Tool, Toolset
+from retinue.search.found import FOUND
 
 Member = Tool | Toolset
 IMPLIED = ("*", "TaskOutput", "TaskStop", "read_skill_resource")
@@ -102,7 +103,7 @@ def words_of(entry: str, resolve: Callable[[str], object]) -> list[str]:
 
 def _without_search(member: Member) -> Member:
     """A tool that a list names need not be found by search first."""
-    if isinstance(member, Tool) and member.requires == {f"tool:{member.name}"}:
+    if isinstance(member, Tool) and member.requires == {FOUND.at(member.name)}:
         member = copy(member)
         member.requires, member.companion = frozenset(), None
     return member

@@ -12,9 +12,9 @@ from retinue.errors import ConfigError, ToolError
 from retinue.messages import wrapped
 from retinue.models import Model
 from retinue.runtime.agent import Agent
-from retinue.runtime.fields import Fields
 from retinue.runtime.functions import ToolLike
 from retinue.runtime.names import choices
+from retinue.runtime.shapes.fields import Fields
 from retinue.skills.agents import agent_from, warn_of_project_keys
 from retinue.skills.selection import pool_of, select
 

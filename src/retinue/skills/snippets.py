@@ -10,6 +10,8 @@ from retinue.events import Granted
 from retinue.permissions.rules import Rule
 from retinue.runtime.calls import make_call
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.frame import frame_of
 from retinue.skills.substitution import substitute, variables_of
 
 SNIPPET = re.compile(r"(?<!\S)!`([^`\n]+)`|^```!\n(.*?)\n```$", re.DOTALL | re.MULTILINE)
@@ -18,14 +20,14 @@ SNIPPET = re.compile(r"(?<!\S)!`([^`\n]+)`|^```!\n(.*?)\n```$", re.DOTALL | re.M
 async def render(ctx: Context, body: str, definition: Definition, arguments: str | None) -> str:
     """Snippets are found first, so that no argument or output can add one. Each is a Bash call."""
     variables = variables_of(definition, session=ctx.session)
-    bash, body = ctx.agent.toolbox.all.get("Bash"), body.replace("\0", "")
+    bash, body = Conversation(ctx).tools.get("Bash"), body.replace("\0", "")
     outputs = []
     for snippet in SNIPPET.finditer(body):
         command = substitute(snippet[1] or snippet[2], definition, variables, arguments, shell=True)
         if bash is None:
             outputs.append(f"[`{command}` was not run: this agent has no Bash tool.]")
             continue
-        outcome = await make_call(ctx, bash, {"command": command})
+        outcome = await make_call(frame_of(ctx), bash, {"command": command})
         if outcome.status not in ("done", "failed"):
             raise ToolError(f"The skill {definition.name} needs `{command}`. {outcome.note}")
         outputs.append(outcome.text[:30_000])
@@ -41,5 +43,5 @@ def pre_approve(ctx: Context, definition: Definition) -> None:
         for ours in our_names(name) or [name]:
             with suppress(ConfigError):
                 rules.append(Rule.parse(f"{ours}({specifier})" if specifier else ours, False).text)
-    if fresh := tuple(rule for rule in rules if rule not in ctx.record.turn.grants):
-        ctx.run.record(Granted(fresh, path=ctx.path))
+    if fresh := tuple(rule for rule in rules if rule not in frame_of(ctx).record.turn.grants):
+        frame_of(ctx).run.record(Granted(fresh, path=ctx.path))

@@ -21,12 +21,15 @@ from retinue.permissions.secrets import SECRET_NAME
 from retinue.runtime.agent import Agent
 from retinue.runtime.calls import make_call
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.extension import Call, Hook, NextCall, NextTurn, Tool, Toolset
+from retinue.runtime.frame import frame_of
 from retinue.runtime.functions import FunctionTool, ToolLike, as_tool
-from retinue.runtime.hooks import Hook, NextCall, NextTurn
 from retinue.runtime.names import choices
-from retinue.runtime.tool import Call, Tool, Toolset
+from retinue.runtime.slots import Slot
 from retinue.search.index import Index
 from retinue.search.listing import Listing, listing_of
+from retinue.skills.active import ACTIVE
 from retinue.skills.agents import denials_of, fork_of, restrictions_of, warn_of_project_keys
 from retinue.skills.documents import document_of
 from retinue.skills.selection import pool_of, select
@@ -35,6 +38,8 @@ from retinue.skills.snippets import pre_approve, render
 
 PAGE = 30_000
 _COMMAND = re.compile(r"\s*/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
+_TAKEN = Slot("command", bool, "below")
+"""Whether some set of skills has taken the message for its command."""
 
 
 class Skills(Toolset):
@@ -143,6 +148,7 @@ class Skills(Toolset):
         reader = _Reader(self.read_skill_resource, self._file_access)
         activator = FunctionTool(self.activate_skill)
         activator.kind = "flow"  # A forked skill is a call below this one.
+        activator.is_shown_whole = True
         tools: list[Tool] = [activator, reader]
         if self._listing.partial:
             tools.append(FunctionTool(self.search_skills, read_only=True))
@@ -153,7 +159,7 @@ class Skills(Toolset):
     def hooks(self) -> Sequence[Hook]:
         hooks: list[Hook] = [_SlashCommands(self)] if self._skills else []
         denials = {
-            f"skill:{skill.name}": denials_of(skill.definition)
+            skill.name: denials_of(skill.definition)
             for skill in self
             if skill.definition.denied_tools
         }
@@ -184,8 +190,8 @@ class Skills(Toolset):
     async def activate(self, ctx: Context, skill: Skill, arguments: str) -> Outcome:
         """A skill's text for the conversation; or, if it forks, the answer of its sub-agent."""
         forks = skill.definition.text("context") == "fork"
-        mark = f"skill:{skill.name}"
-        if not forks and not arguments and ctx.thread.marks.get(mark, ctx.path) != ctx.path:
+        first = ACTIVE.get(ctx, skill.name) or ctx.path
+        if not forks and not arguments and first != ctx.path:
             return Outcome(f"The skill {skill.name} is already active. Follow its instructions.")
         if not self._project:
             warn_of_project_keys(skill.definition, "hooks", *["agent"] * forks)
@@ -193,13 +199,15 @@ class Skills(Toolset):
             pre_approve(ctx, skill.definition)
         body = await self.render(ctx, skill, arguments)
         if forks:
-            return await make_call(ctx, self.fork(skill), {"context": body})
+            return await make_call(frame_of(ctx), self.fork(skill), {"context": body})
         if resources := skill.resources():
             more = "\n(and more)" if len(resources) > MAX_LISTED else ""
             listed = "\n".join(map(escape, resources[:MAX_LISTED]))
             body += f"\n\nIts files, for read_skill_resource:\n{listed}{more}"
-        ctx.mark(mark)  # Only now, since a snippet may have been denied.
-        ctx.note(f"kept:{skill.name}", text := skill.wrap(body))  # For compaction to keep.
+        text = skill.wrap(body)
+        if not ACTIVE.get(ctx, skill.name):  # Only now, since a snippet may have been denied.
+            ACTIVE.set(ctx, ctx.path, skill.name)
+        Conversation(ctx).pin(f"skill {skill.name}", "This skill is still active", text)
         return Outcome(text)
 
     async def render(self, ctx: Context, skill: Skill, arguments: str) -> str:
@@ -233,7 +241,7 @@ class Skills(Toolset):
         raise ToolError(f"You have no skill named {name}. {choices(name, self._offered)}")
 
     def _readable(self, ctx: Context, name: str) -> Skill:
-        active = f"skill:{name}" in ctx.thread.marks and name in self._skills
+        active = ACTIVE.get(ctx, name) and name in self._skills
         return self._skills[name] if active else self._for_model(name)
 
     def _file_access(self, ctx: Context, name: str, relative_path: str) -> Access | None:
@@ -244,7 +252,9 @@ class Skills(Toolset):
         spelt = os.path.abspath(os.path.join(skill.folder, within))
         parts = f"{within}/{os.path.relpath(real, os.path.realpath(skill.folder))}".split("/")
         aliases = (spelt,) if spelt != real else ()
-        root = next((hook.root for hook in ctx.hooks.of(Rooted)), self._project or os.getcwd())
+        root = next(
+            (hook.root for hook in frame_of(ctx).hooks.of(Rooted)), self._project or os.getcwd()
+        )
         if any(map(SECRET_NAME.fullmatch, parts)):
             why = f"{real} may hold secrets."
             return Access("read", real, aliases, root, needs="specific", why=why)
@@ -256,7 +266,7 @@ class Skills(Toolset):
             for given in skill.tools:
                 for tool in given.tools() if isinstance(given, Toolset) else [given]:
                     own = locked.setdefault(tool, copy(as_tool(tool)))
-                    own.requires |= {f"skill:{skill.name}"}
+                    own.requires |= {ACTIVE.at(skill.name)}
         return list(locked.values())
 
     def _holding(self, skills: Iterable[Skill]) -> Self:
@@ -289,12 +299,13 @@ class _Disallowed(Hook):
 
     follows_thread = True
 
-    def __init__(self, by_mark: Mapping[str, Permissions]) -> None:
-        self._by_mark = by_mark
+    def __init__(self, by_skill: Mapping[str, Permissions]) -> None:
+        self._by_skill = by_skill
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        marks = (ctx.record.parent or ctx.record).nearest_thread().marks
-        ctx.hooks = ctx.hooks.plus([rules for key, rules in self._by_mark.items() if key in marks])
+        frame = frame_of(ctx)
+        active = [rules for name, rules in self._by_skill.items() if ACTIVE.get(ctx, name)]
+        frame.hooks = frame.hooks.plus(active)
         return await proceed(ctx, call)
 
 
@@ -306,18 +317,15 @@ class _SlashCommands(Hook):
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         command = _COMMAND.fullmatch(prompt)
-        if (
-            ctx.record.parent
-            or ctx.record.brief
-            or not command
-            or not (skill := self._find(command[1]))
-        ):
+        conversation = Conversation(ctx)
+        is_new_message = conversation.is_main and not conversation.task
+        if not (is_new_message and command and (skill := self._find(command[1]))):
             return await proceed(ctx, prompt)
         if not skill.definition.flag("user-invocable", True):
             raise ToolError(f"The skill {skill.name} is for the model alone. Ask in words instead.")
-        if "command" in ctx.scope:  # Another set of skills has taken it.
+        if _TAKEN.get(ctx):  # Another set of skills has taken it.
             return await proceed(ctx, prompt)
-        ctx.scope = {**ctx.scope, "command": skill.name}
+        _TAKEN.set(ctx, True)
         outcome = await self._skills.activate(ctx, skill, (command[2] or "").strip())
         text = outcome.text
         if skill.definition.text("context") == "fork":

@@ -14,12 +14,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from retinue.errors import ConfigError, ToolError
-from retinue.events import MessageAdded, Outcome
+from retinue.events import Outcome
 from retinue.messages import Json, json_object
 from retinue.permissions.policy import Policy
 from retinue.runtime.context import Context
-from retinue.runtime.hooks import Hook, NextCall, NextTurn
-from retinue.runtime.tool import Call
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.extension import Call, Hook, NextCall, NextTurn
+from retinue.runtime.frame import frame_of
+from retinue.runtime.slots import Slot
+from retinue.skills.active import ACTIVE
 from retinue.workspace.sandbox.environment import clean_environment
 from retinue.workspace.sandbox.processes import Process
 
@@ -27,6 +30,8 @@ log = logging.getLogger("retinue")
 
 EVENTS = ("PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop", "SubagentStop")
 MAX_TEXT, MAX_STOPS = 10_000, 8
+STOPS = Slot("stops", int, "turn")
+"""By an agent's path: how often a hook has kept it from stopping."""
 
 
 class _Handler(Struct):
@@ -61,7 +66,7 @@ class CommandHooks(Hook):
     """The `hooks` table of a settings file, a plugin or a header.
 
     Args:
-        mark: If set, they act only on a thread with this mark, as a skill's do once it is active.
+        skill: If given, they act only in a conversation that has activated this skill.
     """
 
     def __init__(
@@ -70,7 +75,7 @@ class CommandHooks(Hook):
         source: str,
         folder: str,
         variables: Mapping[str, str] | None = None,
-        mark: str = "",
+        skill: str = "",
     ) -> None:
         try:
             groups = msgspec.convert(table, dict[str, list[_Group]], strict=False)
@@ -84,8 +89,8 @@ class CommandHooks(Hook):
             log.warning(
                 f"{source}: hooks of these kinds are ignored: {', '.join(sorted(skipped))}."
             )
-        self._groups, self._folder, self._mark = groups, folder, mark
-        self.follows_thread = bool(mark)
+        self._groups, self._folder, self._skill = groups, folder, skill
+        self.follows_thread = bool(skill)
         self._variables = {"CLAUDE_PROJECT_DIR": folder, **(variables or {})}
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
@@ -94,9 +99,11 @@ class CommandHooks(Hook):
         name = call.tool.name
         names = [name, *{"Task": ["Agent"], "activate_skill": ["Skill"]}.get(name, ())]
         given = {"tool_name": name, "tool_input": call.arguments, "tool_use_id": ctx.path}
-        said = [] if ctx.record.kind else await self._fire(ctx, "PreToolUse", names, given)
-        if ctx.record.kind:  # It passed once, and has started.
-            call = Call(call.tool, ctx.record.started_with or {}, "allow")
+        said = (
+            [] if frame_of(ctx).record.kind else await self._fire(ctx, "PreToolUse", names, given)
+        )
+        if frame_of(ctx).record.kind:  # It passed once, and has started.
+            call = Call(call.tool, frame_of(ctx).record.started_with or {}, "allow")
         for word in said:
             decision = word.details.get("permissionDecision")
             if word.block is not None or decision == "deny":
@@ -115,32 +122,33 @@ class CommandHooks(Hook):
         return replace(outcome, note="\n".join(filter(None, [outcome.note, *notes])))
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
-        is_child = ctx.record.parent is not None
-        if not is_child and not ctx.record.brief:
+        conversation = Conversation(ctx)
+        is_child = not conversation.is_main
+        if not is_child and not conversation.task:
             for word in await self._fire(ctx, "UserPromptSubmit", [], {"prompt": prompt}):
                 if word.block is not None:
                     raise ToolError(f"A hook refused the message. {word.block}")
                 prompt = f"{prompt}\n\n{word.context}".strip()
         while (outcome := await proceed(ctx, prompt)).status == "done" and not outcome.speaker:
-            stops = sum(f"stop:{ctx.path}:{n}" in ctx.thread.marks for n in range(MAX_STOPS))
+            stops = STOPS.get(ctx, ctx.path) or 0
             given = {"stop_hook_active": stops > 0, "last_assistant_message": outcome.text}
             said = (
                 await self._fire(ctx, "SubagentStop", [ctx.agent.name], given) if is_child else []
             )
-            if not is_child or self in ctx.agent.own_hooks:
+            if not is_child or self in frame_of(ctx).agent.own_hooks:
                 said += await self._fire(ctx, "Stop", [], given)
             reasons = [word.block or "Go on." for word in said if word.block is not None]
             if not reasons or stops >= MAX_STOPS:
                 break
-            mark = f"stop:{ctx.path}:{stops}"
-            ctx.run.record(MessageAdded("\n".join(reasons), "notice", mark, path=ctx.path))
+            STOPS.set(ctx, stops + 1, ctx.path)
+            conversation.tell("\n".join(reasons))
         return outcome
 
     async def _fire(self, ctx: Context, event: str, names: list[str], given: Json) -> list[_Said]:
         handlers = [
             handler
             for group in self._groups.get(event, ())
-            if group.matches(names) and (not self._mark or self._mark in ctx.thread.marks)
+            if group.matches(names) and (not self._skill or ACTIVE.get(ctx, self._skill))
             for handler in group.hooks
             if handler.type == "command"
         ]

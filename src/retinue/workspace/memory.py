@@ -8,9 +8,8 @@ from retinue.errors import ConfigError
 from retinue.messages import wrapped
 from retinue.permissions import Permissions
 from retinue.permissions.rules import path_specifier
-from retinue.runtime.hooks import Hook
+from retinue.runtime.extension import Hook, Tool, Toolset
 from retinue.runtime.names import legal_name
-from retinue.runtime.tool import Tool, Toolset
 from retinue.workspace.workspace import Workspace
 
 FOLDERS = {

@@ -17,17 +17,20 @@ from retinue.permissions.governed import Rooted
 from retinue.permissions.policy import Rules
 from retinue.permissions.secrets import SECRET_NAME
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.extension import Hook, NextRequest, Tool, Toolset
+from retinue.runtime.frame import frame_of
 from retinue.runtime.functions import in_thread
-from retinue.runtime.hooks import Hook, NextRequest
-from retinue.runtime.tool import Tool, Toolset
+from retinue.runtime.slots import Slot
 from retinue.workspace.git import git, refuse_filters
 from retinue.workspace.places import Places
 from retinue.workspace.sandbox.plan import Sandbox
 from retinue.workspace.tools.base import WorkspaceTool
 from retinue.workspace.tools.commands import Bash, BashOutput, KillShell
-from retinue.workspace.tools.planning import AskUserQuestion, TodoWrite
+from retinue.workspace.tools.questions import AskUserQuestion
 from retinue.workspace.tools.reading import Read
 from retinue.workspace.tools.searching import Glob, Grep
+from retinue.workspace.tools.todos import TodoWrite
 from retinue.workspace.tools.web import WebFetch, WebSearch, has_search_service
 from retinue.workspace.tools.writing import Edit, Write
 
@@ -39,6 +42,10 @@ TOOLS = (
 )  # fmt: skip
 MAX_INSTRUCTIONS = 40_000
 Paths = Iterable[str | os.PathLike[str]]
+ROOTS = Slot("roots", tuple[str, ...], "below")
+"""Another folder to work in, followed by any more that may be written."""
+SURROUNDINGS = Slot("surroundings", str)
+"""What an agent was first told of its folder. It is stored, so that the prefix stays the same."""
 
 
 class Workspace(Toolset):
@@ -87,8 +94,8 @@ class Workspace(Toolset):
 
     def places(self, ctx: Context) -> Places:
         """A sub-agent in a worktree has that as its root, and may write git's own folders."""
-        root, *also = ctx.scope.get("worktree") or (self.root,)
-        key = root, ctx.run.setup.store
+        root, *also = ROOTS.get(ctx) or (self.root,)
+        key = root, frame_of(ctx).run.setup.store
         if key not in self._places:
             readable, writable, protected = self._paths
             places = Places(root, readable, (*writable, *also), protected, os.path.realpath(key[1]))
@@ -151,32 +158,32 @@ class _Companion(Toolset, Rooted):
         return self._workspace.instructions.guidance()
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        own = ctx.agent.toolbox.all.values()
+        own = Conversation(ctx).tools.values()
         if request.aside or not any(
             isinstance(t, WorkspaceTool) and t.companion is self for t in own
         ):
             return await proceed(ctx, request)
-        if "surroundings" not in ctx.thread.marks:  # Stored, so that the prefix stays the same.
-            ctx.note("surroundings", await self._surroundings(ctx))
+        if not SURROUNDINGS.get(ctx):
+            SURROUNDINGS.set(ctx, await self._surroundings(ctx))
         tools = request.tools
-        if "WebSearch" in ctx.agent.toolbox.all and not (
+        if "WebSearch" in Conversation(ctx).tools and not (
             has_search_service() or ctx.model.searches
         ):
             tools = tuple(tool for tool in tools if tool.name != "WebSearch")
-            inherited = all(tool.__name__ in ctx.agent.toolbox.all for tool in TOOLS)
+            inherited = all(tool.__name__ in Conversation(ctx).tools for tool in TOOLS)
             if not self._warned:  # It is worth a warning only if the agent asked for it by name.
                 self._warned = not inherited
                 log.log(
                     logging.INFO if inherited else logging.WARNING,
                     "WebSearch is left out: set BRAVE_API_KEY or SEARXNG_URL to have it.",
                 )
-        system = f"{request.system}\n\n{ctx.thread.marks['surroundings']}".lstrip()
+        system = f"{request.system}\n\n{SURROUNDINGS.get(ctx)}".lstrip()
         return await proceed(ctx, replace(request, system=system, tools=tools))
 
     async def _surroundings(self, ctx: Context) -> str:
         root = self._workspace.places(ctx).root
         text = well_formed(f"The working folder is {root}.")
-        if ctx.record.parent and os.path.exists(f"{up_to_git_root(root)[-1]}/.git"):
+        if not Conversation(ctx).is_main and os.path.exists(f"{up_to_git_root(root)[-1]}/.git"):
             with suppress(ToolError):
                 status = await in_thread(lambda: self._status(root))
                 text += f"\n{wrapped('git_status', '', status[:2000])}"

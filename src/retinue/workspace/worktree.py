@@ -8,11 +8,17 @@ from msgspec.structs import replace
 
 from retinue.events import Outcome
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
+from retinue.runtime.extension import Hook, NextTurn
+from retinue.runtime.frame import frame_of
 from retinue.runtime.functions import in_thread
-from retinue.runtime.hooks import Hook, NextTurn
+from retinue.runtime.slots import Slot
 from retinue.workspace.git import git, refuse_filters
 from retinue.workspace.sandbox.tripwire import expect_change
-from retinue.workspace.workspace import Workspace
+from retinue.workspace.workspace import ROOTS, Workspace
+
+TREE = Slot("worktree", tuple[str, str])
+"""The name of a conversation's worktree, and the commit that it began from."""
 
 
 class Worktree(Hook):
@@ -22,28 +28,29 @@ class Worktree(Hook):
         self._workspace = workspace
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
-        if self not in ctx.agent.own_hooks:
+        if self not in frame_of(ctx).agent.own_hooks:
             return await proceed(ctx, prompt)
         root = self._workspace.root
-        if "worktree" not in ctx.thread.marks:
-            name = sha256(f"{ctx.run.setup.store}{ctx.idempotency_key}".encode()).hexdigest()[:12]
-            ctx.note(
-                "worktree", f"{name} {await in_thread(lambda: git(root, 'rev-parse', 'HEAD'))}"
-            )
-        name, base = ctx.thread.marks["worktree"].split()
+        if not (tree := TREE.get(ctx)):
+            call = f"{frame_of(ctx).run.setup.store}{ctx.idempotency_key}"
+            head = await in_thread(lambda: git(root, "rev-parse", "HEAD"))
+            tree = sha256(call.encode()).hexdigest()[:12], head.strip()
+            TREE.set(ctx, tree)
+        name, base = tree
         folder = os.path.realpath(
             os.path.join(platformdirs.user_data_dir("retinue"), "trees", name)
         )
         branch = f"retinue/{name}"
-        ctx.scope = {
-            **ctx.scope,
-            "worktree": await in_thread(lambda: self._open(folder, branch, base)),
-        }
-        ctx.note("remark", f"Any changes are in the worktree {folder}, on the branch {branch}.")
+        ROOTS.set(ctx, await in_thread(lambda: self._open(folder, branch, base)))
+        Conversation(ctx).remark(
+            f"Any changes are in the worktree {folder}, on the branch {branch}."
+        )
         try:
             outcome = await proceed(ctx, prompt)
         except BaseException as error:
-            if isinstance(error, Exception) or ctx.record.outcome:  # It has ended, not paused.
+            if (
+                isinstance(error, Exception) or frame_of(ctx).record.outcome
+            ):  # It has ended, not paused.
                 await in_thread(lambda: self._remove_if_unchanged(folder, branch, base))
             raise
         if await in_thread(lambda: self._remove_if_unchanged(folder, branch, base)):

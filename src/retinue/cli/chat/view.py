@@ -10,6 +10,7 @@ from retinue.cli.drawing import describe, tree_lines
 from retinue.cli.live import tree_line
 from retinue.cli.terminal import inert, one_line
 from retinue.events import Event, Request
+from retinue.runtime.history.records import PINNED
 from retinue.tree import CallTree, Node
 
 
@@ -36,8 +37,8 @@ class View:
         self._retry = f"{event.reason} Trying again." if isinstance(event, events.Retrying) else ""
         if not event.parent and (parts := self._finished_by(event)) and not quietly:
             self.print(Group(*parts, Text()))
-        if isinstance(event, events.Marked) and event.key == "todos" and event.path.count("/") == 1:
-            self._todos = event.value
+        if isinstance(event, events.SlotSet) and (event.slot, event.key) == (PINNED, "todos"):
+            self._todos = event.value[1] if event.path.count("/") == 1 else self._todos
 
     def print(self, what: RenderableType) -> None:
         print_formatted_text(ANSI("\n".join(self._lines(what))))

@@ -12,12 +12,15 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from retinue.errors import ConfigError, ModelError, install_hint
 from retinue.messages import Reply, Usage
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.hub import download
 from retinue.models.local import prompting, steering
 from retinue.models.local.engine import Engine
+from retinue.models.local.request import SteeredRequest
 
 log = logging.getLogger("retinue")
 
@@ -35,6 +38,8 @@ class LocalModel(Model):
         quantization: Applied as the weights load; None keeps them as they are.
         without: Aids to turn off, such as `grounding` for a model that may work values out.
     """
+
+    is_steered = True
 
     def __init__(
         self,
@@ -66,6 +71,8 @@ class LocalModel(Model):
             stop.set()
 
     def converse(self, request: ModelRequest, generate: steering.Generate) -> steering.Said:
+        if not isinstance(request, SteeredRequest):
+            request = SteeredRequest(**asdict(request))
         return steering.Steering(request, generate, self._without).reply()
 
     def _reply(

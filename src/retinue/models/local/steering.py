@@ -12,10 +12,11 @@ from itertools import takewhile
 
 from retinue.messages import Json, ToolCall, ToolMessage, UserMessage, json_object
 from retinue.models.attachments import full_text
-from retinue.models.base import ModelRequest, ToolSpec, new_call_id
+from retinue.models.base import ToolSpec, new_call_id
 from retinue.models.local import grounding, prompting
 from retinue.models.local.grounding import has_identifier, occurs
 from retinue.models.local.prompting import Prompt, as_json, opening
+from retinue.models.local.request import SteeredRequest
 
 Generate = Callable[[Prompt, bool], tuple[str, bool]]
 """Takes a prompt and whether to show what is written; gives the text and whether it was cut."""
@@ -28,14 +29,16 @@ SHORT = 400
 
 
 class Steering:
-    def __init__(self, request: ModelRequest, generate: Generate, without: Collection[str]) -> None:
+    def __init__(
+        self, request: SteeredRequest, generate: Generate, without: Collection[str]
+    ) -> None:
         self._request, self._generate = request, generate
         self._aids = set(AIDS) - set(without)
         self._asked = [m for m in request.messages if isinstance(m, UserMessage)]
         since = takewhile(lambda m: not isinstance(m, UserMessage), reversed(request.messages))
         self._results = [message for message in since if isinstance(message, ToolMessage)][::-1]
-        self._done = {request.stakes.get(r.call.name) for r in self._results if not r.failed}
-        """The stakes of the calls that have succeeded since the user spoke."""
+        self._done = {request.risks.get(r.call.name) for r in self._results if not r.failed}
+        """The risks of the calls that have succeeded since the user spoke."""
         self._lacking = ""
 
     def reply(self) -> Said:
@@ -63,8 +66,8 @@ class Steering:
                 return "", (ToolCall(new_call_id(), chosen.name, partial),), True
             tools.remove(chosen)
             if self._lacking:  # A missing fact is to be looked up, not got round by another deed.
-                lookups = [tool for tool in tools if request.stakes.get(tool.name) == "none"]
-                tools = lookups or [t for t in tools if request.stakes.get(t.name) != "high"]
+                lookups = [tool for tool in tools if request.risks.get(tool.name) == "none"]
+                tools = lookups or [t for t in tools if request.risks.get(t.name) != "high"]
         return self._answer()
 
     def _is_open(self, tool: ToolSpec) -> bool:
@@ -74,10 +77,10 @@ class Steering:
                 return False
             if self._writes_brief(tool) and (own or "high" in self._done):
                 return False  # The brief would be the same again, or the deed is done.
-        stakes = self._request.stakes.get(tool.name)
-        if "intent" not in self._aids or self._request.delegated or stakes == "none":
+        risk = self._request.risks.get(tool.name)
+        if "intent" not in self._aids or self._request.delegated or risk == "none":
             return True
-        return not ((stakes == "high" or "none" in self._done) and self._only_asks())
+        return not ((risk == "high" or "none" in self._done) and self._only_asks())
 
     def _only_asks(self) -> bool:
         """Put alone, this is a question that the model gets right. The message keeps the answer."""
@@ -114,13 +117,13 @@ class Steering:
         arguments = _written_arguments(written)
         if arguments is None or written.startswith(self._repeats()):
             return None
-        has_acted = "high" in self._done and self._request.stakes.get(tool.name) == "high"
+        has_acted = "high" in self._done and self._request.risks.get(tool.name) == "high"
         if "stopping" in self._aids and has_acted and not self._has_new_subject(arguments):
             return None
         if "grounding" in self._aids and (
             made_up := grounding.made_up(arguments, tool, self._request)
         ):
-            if self._request.stakes.get(tool.name) == "high" or not self._results:
+            if self._request.risks.get(tool.name) == "high" or not self._results:
                 missing = made_up[0].replace("_", " ")
                 self._lacking = (
                     self._lacking or f"{tool.name} needs the {missing}, which was not given"
@@ -130,7 +133,7 @@ class Steering:
 
     def _may_try_again(self, tool: ToolSpec) -> bool:
         """An effect may not: with an argument left out, it would act on that one's default."""
-        return self._request.stakes.get(tool.name) == "none" or tool.name in self._request.agents
+        return self._request.risks.get(tool.name) == "none" or tool.name in self._request.agents
 
     def _narrower(self, tool: ToolSpec, written: str) -> ToolSpec | None:
         """The tool for one more try after a veto. It lacks the options that were made up, and a
@@ -143,12 +146,12 @@ class Steering:
             tool = grounding.without(options, tool)
             if options == made_up:
                 return tool
-        is_lookup = self._request.stakes.get(tool.name) == "none"
+        is_lookup = self._request.risks.get(tool.name) == "none"
         return grounding.with_names_of(self._asked[-1].text, tool) if is_lookup else None
 
     def _has_new_subject(self, arguments: Json) -> bool:
         """Something that the user named, and that no such call has yet been about."""
-        high = {name for name, stakes in self._request.stakes.items() if stakes == "high"}
+        high = {name for name, risk in self._request.risks.items() if risk == "high"}
         used = " ".join(r.call.arguments for r in self._results if r.call.name in high)
         subject = str(next(iter(arguments.values()), ""))
         return occurs(subject, self._asked[-1].text) and not occurs(subject, used)

@@ -2,22 +2,26 @@
 
 from annotationlib import Format, get_annotations
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from retinue import events
 from retinue.events import Event, Outcome, Send
 from retinue.messages import Json, Reply, Usage, UserMessage, json_object
 from retinue.runtime.history.edits import edited, edits_in
-from retinue.runtime.history.records import Asking, CallRecord, Change, Progress, Thread, Turn
+from retinue.runtime.history.records import (
+    DEFERRED,
+    Asking,
+    CallRecord,
+    Change,
+    Progress,
+    Thread,
+    Turn,
+)
+from retinue.runtime.history.tables import Tables
 from retinue.runtime.history.transcript import result_message, unsigned, with_texts
 from retinue.runtime.names import legal_name
 
-if TYPE_CHECKING:
-    from retinue.runtime.history.history import History
-
-FOLDS: dict[type[Event], Callable[[History, Any], None]] = {}
-DEFERRED = "deferred"
-"""The mark of a thread on which a call has been deferred."""
+FOLDS: dict[type[Event], Callable[[Tables, Any], None]] = {}
 WITHDRAWN = "It was withdrawn in a later turn."
 REQUEST_STAGE = "request"
 """The stage of model hooks, which run again only until their reply is stored."""
@@ -28,12 +32,12 @@ def flow_stage(position: str) -> str:
     return f"flow {position}"
 
 
-def _fold[E: Event](apply: Callable[[History, E], None]) -> None:
+def _fold[E: Event](apply: Callable[[Tables, E], None]) -> None:
     kind: Any = get_annotations(apply, format=Format.FORWARDREF)["event"]
     FOLDS[kind] = apply
 
 
-def _conversation(history: History, path: str) -> tuple[CallRecord, Thread, Progress]:
+def _conversation(history: Tables, path: str) -> tuple[CallRecord, Thread, Progress]:
     record = history.calls[path]
     progress = history.progress_of(record)
     assert record.thread
@@ -41,7 +45,7 @@ def _conversation(history: History, path: str) -> tuple[CallRecord, Thread, Prog
 
 
 @_fold
-def _turn_started(history: History, event: events.TurnStarted) -> None:
+def _turn_started(history: Tables, event: events.TurnStarted) -> None:
     turn = Turn(Send(event.token, event.prompt, event.media), event.salt, event.seq)
     record = CallRecord(event.path, None, turn, event.agent, {}, kind="agent", thread=history.main)
     history.turn = history.calls[event.path] = history.turns[event.token] = record
@@ -61,7 +65,7 @@ def _turn_started(history: History, event: events.TurnStarted) -> None:
 
 
 @_fold
-def _turn_finished(history: History, event: events.TurnFinished) -> None:
+def _turn_finished(history: Tables, event: events.TurnFinished) -> None:
     record = _finish(history, event, event.outcome)
     history.open_turns.remove(record)
     if event.resumable:
@@ -73,7 +77,7 @@ def _turn_finished(history: History, event: events.TurnFinished) -> None:
 
 
 @_fold
-def _turn_reopened(history: History, event: events.TurnReopened) -> None:
+def _turn_reopened(history: Tables, event: events.TurnReopened) -> None:
     record = history.calls[event.path]
     if record.outcome:
         record.outcome = None
@@ -84,12 +88,12 @@ def _turn_reopened(history: History, event: events.TurnReopened) -> None:
 
 
 @_fold
-def _message_queued(history: History, event: events.MessageQueued) -> None:
+def _message_queued(history: Tables, event: events.MessageQueued) -> None:
     history.queue[event.token] = Send(event.token, event.prompt, event.media)
 
 
 @_fold
-def _message_added(history: History, event: events.MessageAdded) -> None:
+def _message_added(history: Tables, event: events.MessageAdded) -> None:
     record, thread, progress = _conversation(history, event.path)
     media = record.turn.message.media if event.source == "task" and not record.parent else ()
     if event.report_of and (reported := history.calls[event.report_of].outcome):
@@ -102,7 +106,8 @@ def _message_added(history: History, event: events.MessageAdded) -> None:
     else:
         progress.said = ""
     if event.mark:
-        thread.marks[event.mark] = event.path
+        slot, _, key = event.mark.partition(":")
+        thread.slots.setdefault(slot, {})[key] = event.path
 
 
 def _tell(record: CallRecord, message: UserMessage) -> None:
@@ -114,7 +119,7 @@ def _tell(record: CallRecord, message: UserMessage) -> None:
 
 
 @_fold
-def _prefix_set(history: History, event: events.PrefixSet) -> None:
+def _prefix_set(history: Tables, event: events.PrefixSet) -> None:
     record, thread, _ = _conversation(history, event.path)
     if event.instructions is not None:
         record.instructions = (record.instructions or {}) | {event.agent: event.instructions}
@@ -124,13 +129,13 @@ def _prefix_set(history: History, event: events.PrefixSet) -> None:
 
 
 @_fold
-def _content_dropped(history: History, event: events.ContentDropped) -> None:
+def _content_dropped(history: Tables, event: events.ContentDropped) -> None:
     _, thread, _ = _conversation(history, event.path)
     thread.messages = with_texts(thread.messages, event.texts)
 
 
 @_fold
-def _answer_replaced(history: History, event: events.AnswerReplaced) -> None:
+def _answer_replaced(history: Tables, event: events.AnswerReplaced) -> None:
     _, thread, progress = _conversation(history, event.path)
     assert progress.answer
     shown = progress.answer.text if progress.replacement is None else progress.replacement
@@ -144,7 +149,7 @@ def _answer_replaced(history: History, event: events.AnswerReplaced) -> None:
 
 
 @_fold
-def _transferred(history: History, event: events.Transferred) -> None:
+def _transferred(history: Tables, event: events.Transferred) -> None:
     record, _, _ = _conversation(history, event.path)
     record.transfers += ((event.source, event.target),)
     record.progress = Progress()
@@ -152,22 +157,21 @@ def _transferred(history: History, event: events.Transferred) -> None:
 
 
 @_fold
-def _compacted(history: History, event: events.Compacted) -> None:
+def _compacted(history: Tables, event: events.Compacted) -> None:
     record, thread, progress = _conversation(history, event.path)
     summary = UserMessage(event.summary, record.turn.message.media if event.media else ())
     thread.messages = [summary, *unsigned(thread.messages[event.cut :])]
     thread.measured = len(thread.messages)
-    claimed = set(record.turn.claims.values())
     old, progress.steps = progress.steps[:-6], progress.steps[-6:]
     progress.forgotten_steps += len(old)
     for call in (call for step in old for call in step):  # So that memory stays flat.
-        is_needed = call.made or call.task_id or call.path in claimed
+        is_needed = call.made or call.task_id or call.is_kept
         if call.outcome and not (call.outcome.shown or is_needed):
             del history.calls[call.path]
 
 
 @_fold
-def _spent(history: History, event: events.Spent) -> None:
+def _spent(history: Tables, event: events.Spent) -> None:
     _spend(history.calls[event.path].turn, event.agent, event.model, event.usage)
 
 
@@ -179,7 +183,7 @@ def _spend(turn: Turn, agent: str, model: str, usage: Usage) -> None:
 
 
 @_fold
-def _model_replied(history: History, event: events.ModelReplied) -> None:
+def _model_replied(history: Tables, event: events.ModelReplied) -> None:
     record, thread, progress = _conversation(history, event.path)
     reply = event.reply
     record.agent = reply.agent
@@ -217,7 +221,7 @@ def _arguments(reply: Reply, place: int) -> Json | None:
 
 
 @_fold
-def _call_made(history: History, event: events.CallMade) -> None:
+def _call_made(history: Tables, event: events.CallMade) -> None:
     parent = history.calls[event.parent]
     child = CallRecord(event.path, parent, parent.turn, event.tool, event.arguments)
     if parent.made is None or parent.open_calls is None:
@@ -231,7 +235,7 @@ def _call_made(history: History, event: events.CallMade) -> None:
         child.thread = history.calls[event.thread].thread
 
 
-def _add_task(history: History, task: CallRecord, task_id: str, starter: str) -> None:
+def _add_task(history: Tables, task: CallRecord, task_id: str, starter: str) -> None:
     assert task.parent
     history.tasks += 1
     task.task_id = task_id
@@ -242,7 +246,7 @@ def _add_task(history: History, task: CallRecord, task_id: str, starter: str) ->
 
 
 @_fold
-def _call_deferred(history: History, event: events.CallDeferred) -> None:
+def _call_deferred(history: Tables, event: events.CallDeferred) -> None:
     record = history.calls[event.path]
     parent = record.parent
     assert parent and parent.open_calls and parent.thread
@@ -251,12 +255,12 @@ def _call_deferred(history: History, event: events.CallDeferred) -> None:
     record.placeholder = event.text
     history.waited.setdefault(record.tool, {})[record] = None
     _add_task(history, record, event.task_id, parent.agent)
-    parent.thread.marks.setdefault(DEFERRED, event.path)
+    parent.thread.slots[DEFERRED] = {"": True}
     _count_result(parent)
 
 
 @_fold
-def _call_started(history: History, event: events.CallStarted) -> None:
+def _call_started(history: Tables, event: events.CallStarted) -> None:
     record = history.calls[event.path]
     record.tool, record.kind, record.started_with = event.tool, event.kind, event.arguments
     record.starts += 1
@@ -271,12 +275,12 @@ def _call_started(history: History, event: events.CallStarted) -> None:
 
 
 @_fold
-def _call_stalled(history: History, event: events.CallStalled) -> None:
+def _call_stalled(history: Tables, event: events.CallStalled) -> None:
     history.stalls[history.calls[event.path]] = event.outcome
 
 
 @_fold
-def _call_finished(history: History, event: events.CallFinished) -> None:
+def _call_finished(history: Tables, event: events.CallFinished) -> None:
     record = _finish(history, event, event.outcome)
     record.tool, record.changes, parent = event.tool, None, record.parent
     if event.outcome.status == "denied":
@@ -300,7 +304,7 @@ def _count_result(record: CallRecord) -> None:
         progress.due = not any(call.placeholder for call in step)
 
 
-def _finish(history: History, event: Event, outcome: Outcome) -> CallRecord:
+def _finish(history: Tables, event: Event, outcome: Outcome) -> CallRecord:
     record = history.calls[event.path]
     record.outcome = outcome
     record.ended = event.seq
@@ -315,7 +319,7 @@ def _finish(history: History, event: Event, outcome: Outcome) -> CallRecord:
 
 
 @_fold
-def _asked(history: History, event: events.Asked) -> None:
+def _asked(history: Tables, event: events.Asked) -> None:
     request = event.request
     history.askings[request.id] = asking = Asking(request)
     history.request_count += 1
@@ -331,7 +335,7 @@ def _asked(history: History, event: events.Asked) -> None:
 
 
 @_fold
-def _answered(history: History, event: events.Answered) -> None:
+def _answered(history: Tables, event: events.Answered) -> None:
     answer = history.askings[event.answer.request].answer = event.answer
     request = history.pending.pop(answer.request)
     history.rejections.pop(answer.token, None)
@@ -342,7 +346,7 @@ def _answered(history: History, event: events.Answered) -> None:
 
 
 @_fold
-def _answer_rejected(history: History, event: events.AnswerRejected) -> None:
+def _answer_rejected(history: Tables, event: events.AnswerRejected) -> None:
     asking = history.askings[event.request]
     assert asking.answer
     history.rejections[asking.answer.token] = event.reason
@@ -351,13 +355,13 @@ def _answer_rejected(history: History, event: events.AnswerRejected) -> None:
 
 
 @_fold
-def _outcome_settled(history: History, event: events.OutcomeSettled) -> None:
+def _outcome_settled(history: Tables, event: events.OutcomeSettled) -> None:
     unknown = history.unknown[event.tool]
     unknown[:] = [record for record in unknown if record.path not in event.calls]
 
 
 @_fold
-def _granted(history: History, event: events.Granted) -> None:
+def _granted(history: Tables, event: events.Granted) -> None:
     if event.lasting:
         history.grants[event.path] = event.rules
     else:
@@ -365,31 +369,29 @@ def _granted(history: History, event: events.Granted) -> None:
 
 
 @_fold
-def _joined(history: History, event: events.Joined) -> None:
+def _joined(history: Tables, event: events.Joined) -> None:
     record = history.calls[event.path]
     record.joined = history.calls[event.call]
     record.root.turn.has_joined = True
 
 
 @_fold
-def _claimed(history: History, event: events.Claimed) -> None:
-    history.calls[event.path].turn.claims[event.key] = event.path
+def _slot_set(history: Tables, event: events.SlotSet) -> None:
+    record = history.calls[event.path]
+    holder = record.turn if event.scope == "turn" else record.nearest_thread()
+    holder.slots.setdefault(event.slot, {})[event.key] = event.value
+    record.is_kept |= event.scope == "turn"
 
 
 @_fold
-def _marked(history: History, event: events.Marked) -> None:
-    history.calls[event.path].nearest_thread().marks[event.key] = event.value or event.path
-
-
-@_fold
-def _state_read(history: History, event: events.StateRead) -> None:
+def _state_read(history: Tables, event: events.StateRead) -> None:
     history.reads[event.path, event.position] = event
     if changes := history.calls[event.path].changes:
         changes.pop(flow_stage(event.position), None)
 
 
 @_fold
-def _state_changed(history: History, event: events.StateChanged) -> None:
+def _state_changed(history: Tables, event: events.StateChanged) -> None:
     state = history.state
     changed = edited(state, edits_in(event))
     changes = [Change(key, state.get(key), after) for key, after in changed.items()]

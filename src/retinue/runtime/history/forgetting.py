@@ -3,7 +3,16 @@
 from retinue.events import Send
 from retinue.journal import PastTurn
 from retinue.runtime.history.history import History
-from retinue.runtime.history.records import CallRecord, Thread, Turn, turn_number, turn_path
+from retinue.runtime.history.records import (
+    REPORTED,
+    STOPPED,
+    TOLD,
+    CallRecord,
+    Thread,
+    Turn,
+    turn_number,
+    turn_path,
+)
 
 RECENT = 5
 """The latest turns stay, since a retry or a follow-up most often refers to them."""
@@ -15,7 +24,7 @@ def old_turns(history: History, ended_by: int) -> list[CallRecord]:
     for record in (*history.background.values(), *history.stalls):
         needed |= {turn_path(record.path), record.root.path}
     for task in history.main.tasks.values():
-        if task.background and f"result:{task.task_id}" not in history.main.marks:
+        if task.background and not history.main.has(REPORTED, task.task_id):
             needed.add(turn_path(task.path))
     beginnings = [record.turn.began for record in history.open_turns]
     return [
@@ -43,11 +52,11 @@ def forget(history: History, turns: list[CallRecord]) -> list[PastTurn]:
         if path not in doubted:
             for asking in history.asked.pop(path, {}).values():
                 del history.askings[asking.request.id]
-                history.main.marks.pop(f"told:{asking.request.id}", None)
+                history.main.slots.get(TOLD, {}).pop(asking.request.id, None)
     for task in [task for task in history.main.tasks.values() if turn_path(task.path) not in kept]:
         del history.main.tasks[task.task_id]
-        for fact in ("result", "stopped"):
-            history.main.marks.pop(f"{fact}:{task.task_id}", None)
+        for slot in (REPORTED, STOPPED):
+            history.main.slots.get(slot, {}).pop(task.task_id, None)
     history.reads = {place: read for place, read in history.reads.items() if place[0] not in gone}
     for tool, calls in history.waited.items():
         history.waited[tool] = {call: None for call in calls if call.path not in gone}
@@ -71,7 +80,7 @@ def bring_back(history: History, thread: Thread, task: CallRecord, whole: Histor
     shell.kind, shell.outcome, shell.thread = task.kind, task.outcome, own
     shell.task_id, shell.background = task.task_id, task.background
     history.calls[task.path] = thread.tasks[task.task_id] = shell
-    thread.marks[f"result:{task.task_id}"] = task.path
+    thread.slots.setdefault(REPORTED, {})[task.task_id] = task.path
     return shell
 
 

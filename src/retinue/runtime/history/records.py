@@ -1,10 +1,26 @@
 """What the fold builds: threads, turns and calls."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from retinue.events import Answer, Outcome, Request, Send, Status
 from retinue.messages import Json, Message, Reply, ToolCall, Usage, as_text
+
+Slots = dict[str, dict[str, Any]]
+"""Features' data as JSON, by slot and then by key."""
+# The runtime's own slots of a conversation.
+PINNED = "pinned"
+"""Texts that outlast a summary."""
+REMARK = "remark"
+"""What an agent's caller is told if the agent is cut short."""
+DEFERRED = "deferred"
+"""Set once a call has been deferred."""
+REPORTED = "result"
+"""By task: the call in which the model was given its result."""
+STOPPED = "stopped"
+"""By task: the call that stopped it."""
+TOLD = "told"
+"""By request: the turn in which the model was told that it waits."""
 
 
 def turn_path(path: str) -> str:
@@ -34,14 +50,16 @@ class Thread:
     speaker_since: int = 0
     """When that turn began."""
     prefixes: dict[str, int] = field(default_factory=dict)
-    marks: dict[str, str] = field(default_factory=dict)
-    """Each with its value, which by default is the path of the call that made it."""
+    slots: Slots = field(default_factory=dict)
     tasks: dict[str, CallRecord] = field(default_factory=dict)
     """Those that were started from it, by id."""
     measured: int = 0
     """Replies before this place were made on a longer thread, so their usage tells nothing."""
     writer: CallRecord | None = None
     """The call that last added to it."""
+
+    def has(self, slot: str, key: str = "") -> bool:
+        return key in self.slots.get(slot, ())
 
 
 @dataclass(slots=True, eq=False)
@@ -86,7 +104,7 @@ class Turn:
     priced: int = 0
     dollars: float = 0
     """Of the first `priced` requests. Prices are looked up only under a limit."""
-    claims: dict[str, str] = field(default_factory=dict)
+    slots: Slots = field(default_factory=dict)
     grants: tuple[str, ...] = ()
     denied: list[CallRecord] = field(default_factory=list)
     declined: list[Request] = field(default_factory=list)
@@ -115,6 +133,8 @@ class CallRecord:
     """The number of the event that finished it."""
     changes: dict[str, list[Change]] | None = None
     """What its code has stored in the state, by stage, while it is unfinished."""
+    is_kept: bool = False
+    """It has set a slot of its turn, which may name it, so it outlasts a summary."""
     task_id: str = ""
     background: bool = False
     starter: str = ""
@@ -178,8 +198,8 @@ class CallRecord:
         if self.parent and self.effects:
             done = ", ".join(call.summary for call in self.effects)
             why += f" It had already called {done}."
-        if self.thread and "remark" in self.thread.marks:
-            why += f" {self.thread.marks['remark']}"
+        if self.thread and self.thread.has(REMARK):
+            why += f" {self.thread.slots[REMARK]['']}"
         return Outcome(self.progress.said if self.progress else "", status, why)
 
     @property

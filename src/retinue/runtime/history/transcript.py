@@ -20,14 +20,7 @@ def result_message(record: CallRecord) -> ToolMessage:
 def first_page(record: CallRecord) -> str:
     outcome = record.outcome
     assert outcome
-    text = outcome.text
-    if outcome.shown:
-        length = outcome.length or len(text)
-        text = (
-            f"{text[: outcome.shown]}\n[Cut at {outcome.shown} of {length} characters. "
-            f'For more, call read_output with call="{record.path}" and offset={outcome.shown}.]'
-        )
-    return text
+    return f"{outcome.text[: outcome.shown]}\n{outcome.footer}" if outcome.shown else outcome.text
 
 
 def unsigned(messages: Sequence[Message], agent: str = "") -> list[Message]:

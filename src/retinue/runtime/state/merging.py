@@ -20,7 +20,7 @@ def value_of(data: bytes | None) -> Any:
 
 def encoded(values: dict[str, Any], key: str) -> bytes | None:
     """An item as JSON, or None if it is absent. Raises `ValueError`."""
-    from retinue.runtime.schema import to_json
+    from retinue.runtime.shapes.schema import to_json
 
     value = dict.get(values, key, ABSENT)
     if value is ABSENT:

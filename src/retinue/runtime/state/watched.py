@@ -12,7 +12,7 @@ from typing import Any
 
 from yaml.representer import Representer, SafeRepresenter
 
-from retinue.runtime.schema import to_json
+from retinue.runtime.shapes.schema import to_json
 from retinue.runtime.state.merging import Use
 
 OnUse = Callable[[Use], object]

@@ -1,15 +1,30 @@
 """What the workspace's tools share."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from retinue.messages import Json
 from retinue.permissions.governed import Governed
-from retinue.runtime.fields import Parameter, shape_of
+from retinue.runtime.context import Context
+from retinue.runtime.extension import Toolset
+from retinue.runtime.shapes.fields import shape_of
+from retinue.runtime.shapes.parameter import Parameter
+from retinue.workspace.places import Places
+from retinue.workspace.sandbox.plan import Sandbox
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
-    from retinue.workspace.workspace import Workspace
+    from retinue.runtime.shapes.schema import Shape
+
+
+class Surroundings(Protocol):
+    """What a tool needs of its workspace."""
+
+    sandbox: Sandbox
+
+    @property
+    def companion(self) -> Toolset: ...
+
+    def places(self, ctx: Context) -> Places: ...
 
 
 def optional(annotation: Any, description: str = "") -> Parameter:
@@ -20,7 +35,7 @@ class WorkspaceTool(Governed):
     fields: ClassVar[dict[str, Any]]
     """Parameter names are Claude Code's, since people's hooks read them."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Surroundings) -> None:
         self.name = type(self).__name__
         self.workspace, self.companion = workspace, workspace.companion
 

@@ -12,8 +12,10 @@ from retinue.events import Outcome
 from retinue.permissions.policy import Policy
 from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
 from retinue.runtime.functions import in_thread
 from retinue.runtime.run import at_cancel
+from retinue.runtime.slots import Slot
 from retinue.workspace.sandbox import confining
 from retinue.workspace.sandbox.environment import clean_environment
 from retinue.workspace.sandbox.plan import plan_for
@@ -28,6 +30,8 @@ KEPT_SHELLS = 100
 
 _shells: dict[tuple[str, str], tuple[Process, Tripwire]] = {}
 """By session and the path of the call that started each. They end with this process."""
+SHELLS = Slot("shell", str)
+"""By a background shell's id: the path of the call that started it."""
 
 
 class Bash(WorkspaceTool):
@@ -55,14 +59,14 @@ class Bash(WorkspaceTool):
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         background = values["run_in_background"]
-        if background and "BashOutput" not in ctx.agent.toolbox.all:
+        if background and "BashOutput" not in Conversation(ctx).tools:
             raise ToolError("You have no BashOutput tool, so run it in the foreground.")
         if background and sum(session == ctx.session for session, _ in _shells) >= MAX_SHELLS:
             raise ToolError(f"There are {MAX_SHELLS} background shells. End one with KillShell.")
         process, tripwire = await self._start(ctx, values["command"])
         if background:
-            shell_id = f"b{sum(key.startswith('shell:') for key in ctx.thread.marks) + 1}"
-            ctx.mark(f"shell:{shell_id}")
+            shell_id = f"b{len(SHELLS.keys(ctx)) + 1}"
+            SHELLS.set(ctx, ctx.path, shell_id)
             _shells[ctx.session, ctx.path] = process, tripwire
             ended = [key for key, (shell, _) in _shells.items() if shell.status.done()]
             for key in ended[:-KEPT_SHELLS]:
@@ -122,7 +126,7 @@ def _tripwire_note(tripwire: Tripwire) -> str:
 
 
 def _shell_key(ctx: Context, shell_id: str) -> tuple[str, str]:
-    key = ctx.session, ctx.thread.marks.get(f"shell:{shell_id}", "")
+    key = ctx.session, SHELLS.get(ctx, shell_id) or ""
     if key not in _shells:
         raise ToolError(f"You have no shell {shell_id}. One is gone once it ends, or at a restart.")
     return key

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import file_digest
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple
 
 from retinue.errors import ToolError
 from retinue.events import Outcome
@@ -16,6 +16,7 @@ from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
 from retinue.runtime.functions import in_thread
 from retinue.runtime.names import choices
+from retinue.runtime.slots import Slot
 from retinue.workspace.tools.base import WorkspaceTool, optional
 
 LINES, LINE_LENGTH, PAGE = 2000, 2000, 45_000
@@ -40,14 +41,14 @@ class Seen(NamedTuple):
     gaps: Gaps = ()
 
     @classmethod
-    def of(cls, ctx: Context, path: str) -> Self | None:
-        if not (mark := ctx.thread.marks.get(f"file:{path}")):
-            return None
-        version, *gaps = mark.split(",")
-        return cls(version, [(int(a), int(b)) for a, b in (gap.split("-") for gap in gaps)])
+    def of(cls, ctx: Context, path: str) -> Seen | None:
+        return SEEN.get(ctx, path)
 
     def note(self, ctx: Context, path: str) -> None:
-        ctx.note(f"file:{path}", ",".join([self.version, *(f"{a}-{b}" for a, b in self.gaps)]))
+        SEEN.set(ctx, self, path)
+
+
+SEEN = Slot("file", Seen)
 
 
 class Read(WorkspaceTool):

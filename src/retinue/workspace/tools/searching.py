@@ -16,6 +16,7 @@ from retinue.messages import well_formed
 from retinue.permissions.policy import Policy
 from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
 from retinue.workspace.sandbox.environment import clean_environment
 from retinue.workspace.tools.base import WorkspaceTool, optional
 
@@ -42,7 +43,7 @@ class _Search(WorkspaceTool):
     def readable(self, ctx: Context, start: str, listing: bytes, glob: str) -> Iterator[str]:
         """The call was allowed for `start`, which covers all below it but secrets and rules."""
         places, policy, fits = self.workspace.places(ctx), Policy.at(ctx), _matcher(glob)
-        confined = getattr(ctx.agent.toolbox.all.get("Read"), "confined_to", ())
+        confined = getattr(Conversation(ctx).tools.get("Read"), "confined_to", ())
         for path in map(os.fsdecode, listing.split(b"\0")[:-1]):
             if confined and not any(
                 r.matches(None, "Read", places.judged("read", path)) for r in confined

@@ -15,8 +15,8 @@ from retinue.models import ModelRequest
 from retinue.permissions.policy import Policy
 from retinue.permissions.rules import Access
 from retinue.runtime.context import Context
+from retinue.runtime.conversation import Conversation
 from retinue.runtime.functions import in_thread
-from retinue.runtime.model_call import ask_aside
 from retinue.workspace.tools.base import WorkspaceTool, optional
 
 MAX_PAGE, SECONDS, REDIRECTS = 5 * 2**20, 30, 5
@@ -202,7 +202,9 @@ async def _by_provider(ctx: Context, query: str, allowed: list[str], blocked: li
     limits = [f"Use only {', '.join(allowed)}."] * bool(allowed)
     limits += [f"Do not use {', '.join(blocked)}."] * bool(blocked)
     system = " ".join(["Search the web for this, and report what the sources say.", *limits])
-    reply = await ask_aside(ctx, ModelRequest(system, (UserMessage(query),), web_search=True))
+    reply = await Conversation(ctx).ask_aside(
+        ModelRequest(system, (UserMessage(query),), web_search=True)
+    )
     text, sources = reply.text, list(reply.sources)
     if limits:  # The model may not have kept to them, and its report cannot be taken apart.
         sources = [url for url in sources if _is_wanted(url, allowed, [*blocked, *_REDIRECTORS])]

@@ -28,8 +28,6 @@ from retinue.workspace.tools.reading import (
 
 
 class _Change(WorkspaceTool):
-    stakes = "high"
-
     @abstractmethod
     def changed(self, old: str | None, values: Any, seen: Seen | None) -> str:
         """The file's new text. `old` is None if there is no such file."""

@@ -1,13 +1,13 @@
 """The short notation for named, typed values: `price: number`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from retinue.errors import ConfigError
+from retinue.runtime.shapes.parameter import Parameter
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
+    from retinue.runtime.shapes.schema import Shape
 
 Fields = Mapping[str, Any] | type
 """Names mapped to types, to type names, or to maps with `type`, `description`, `optional` and
@@ -20,19 +20,12 @@ TYPES: dict[str, Any] = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True)
-class Parameter:
-    annotation: Any
-    description: str = ""
-    default: Any = ...
-
-
 def parameters_of(fields: Mapping[str, Any], owner: str) -> dict[str, Parameter]:
     return {name: _parameter(spec, f"{owner}: {name!r}") for name, spec in fields.items()}
 
 
 def shape_of(fields: Any, owner: str) -> Shape:
-    from retinue.runtime.schema import Shape, Signature
+    from retinue.runtime.shapes.schema import Shape, Signature
 
     if isinstance(fields, Mapping):
         return Signature(parameters_of(fields, owner), owner)

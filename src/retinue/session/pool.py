@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("retinue")
 
+WORKFLOW, SIGNAL = "retinue.session", "wake"
+TASK_TIMEOUT = timedelta(seconds=4)
+"""A frozen worker may have been given a workflow's task, which then waits this long."""
 PATIENCE = 5.0
 """Seconds that a call to Temporal may take."""
 
@@ -77,7 +81,6 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
 
     async def wake(self, session: str) -> None:
         """Signal the session's workflow, which starts it if need be."""
-        from retinue.cluster.workflow import SIGNAL, TASK_TIMEOUT, WORKFLOW
 
         client = await self.connect()
         async with _calling():

@@ -10,7 +10,7 @@ from retinue.errors import ToolError
 from retinue.messages import as_text
 
 if TYPE_CHECKING:
-    from retinue.runtime.schema import Shape
+    from retinue.runtime.shapes.schema import Shape
 
 RETRIES = 2
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)

@@ -1,22 +1,14 @@
-"""TodoWrite and AskUserQuestion."""
+"""AskUserQuestion."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from retinue.errors import ToolError
 from retinue.events import Outcome
 from retinue.permissions.policy import Policy
 from retinue.runtime.context import Context
+from retinue.runtime.frame import frame_of
 from retinue.workspace.tools.base import WorkspaceTool
-
-SIGNS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
-
-
-@dataclass
-class Todo:
-    content: str
-    status: Literal["pending", "in_progress", "completed"]
-    activeForm: str = ""
 
 
 @dataclass
@@ -33,20 +25,6 @@ class Question:
     multiSelect: bool = False
 
 
-class TodoWrite(WorkspaceTool):
-    description = "Replace your to-do list, for work of several steps."
-    kind, read_only = "read", True
-    fields = {"todos": list[Todo]}
-
-    async def run(self, ctx: Context, values: Any) -> Outcome:
-        todos: list[Todo] = values["todos"]
-        if sum(todo.status == "in_progress" for todo in todos) > 1:
-            raise ToolError("Only one item can be in_progress.")
-        text = "\n".join(f"{SIGNS[todo.status]} {todo.content}" for todo in todos) or "(empty)"
-        ctx.note("todos", text)
-        return Outcome(text)
-
-
 class AskUserQuestion(WorkspaceTool):
     description = "Ask the user up to four questions, when only they can decide."
     kind, read_only = "flow", True
@@ -57,7 +35,7 @@ class AskUserQuestion(WorkspaceTool):
         if not 1 <= len(questions) <= 4:
             raise ToolError("Ask one to four questions.")
         # A question that was put stays open, as an approval does.
-        if "dontAsk" in Policy.at(ctx).modes and not ctx.run.history.asked.get(ctx.path):
+        if "dontAsk" in Policy.at(ctx).modes and not frame_of(ctx).run.history.asked.get(ctx.path):
             return Outcome(status="denied", note="Not run. Nobody can be asked, so decide alone.")
         lines = []
         for asked in questions:

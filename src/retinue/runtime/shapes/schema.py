@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import pydantic_core
@@ -18,10 +18,13 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from retinue.errors import ConfigError, ToolError
 from retinue.messages import Json, as_text
-from retinue.runtime.misreadings import Outline, Place, is_boolean_for_number, is_wrong_member
-
-if TYPE_CHECKING:
-    from retinue.runtime.fields import Parameter
+from retinue.runtime.shapes.misreadings import (
+    Outline,
+    Place,
+    is_boolean_for_number,
+    is_wrong_member,
+)
+from retinue.runtime.shapes.parameter import Parameter
 
 PROBLEMS = 20
 """How many a model is told of at once."""

@@ -1,0 +1,137 @@
+"""An agent's conversation, for features that read it or add to it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from retinue.errors import ModelError
+from retinue.events import Compacted, MessageAdded, Outcome
+from retinue.messages import Message, Reply, UserMessage
+from retinue.models import ModelRequest
+from retinue.runtime.context import Context
+from retinue.runtime.extension import NextRequest, Tool
+from retinue.runtime.frame import frame_of
+from retinue.runtime.history.records import PINNED, REMARK
+from retinue.runtime.model_call import ask_aside
+from retinue.runtime.speaking import await_thread
+
+
+class Pinned(NamedTuple):
+    """Text that stays in a conversation word for word when the rest is summarised."""
+
+    heading: str
+    text: str
+
+
+class Attempt(NamedTuple):
+    """How a model request went. A hook may have replied in place of a model that failed."""
+
+    reply: Reply | None
+    error: ModelError | None
+
+    def result(self) -> Reply:
+        """The reply. If there is none, it raises the error."""
+        if self.reply is None and self.error:
+            raise self.error
+        return self.reply  # type: ignore[return-value]
+
+
+class Conversation:
+    """The conversation of `ctx.agent`. Whatever changes it is stored at once."""
+
+    __slots__ = ("_frame",)
+
+    def __init__(self, ctx: Context) -> None:
+        self._frame = frame_of(ctx)
+
+    @property
+    def is_main(self) -> bool:
+        """Whether it is with the user, and not with an agent that has delegated."""
+        return self._frame.speaking.parent is None
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return tuple(self._frame.thread.messages)
+
+    @property
+    def summarised(self) -> int:
+        """How many messages the last summary left, counting itself. Zero if there was none."""
+        return self._frame.thread.measured
+
+    @property
+    def task(self) -> str | None:
+        """The message that the agent is working on. None until it has been given that."""
+        return self._frame.speaking.brief
+
+    @property
+    def task_place(self) -> int | None:
+        """Where that message stands among `messages`; or the summary that has its attachments."""
+        messages, task = self._frame.thread.messages, self.task
+        for place in reversed(range(len(messages))):
+            if isinstance(messages[place], UserMessage) and messages[place].text == task:
+                return place
+        media = self._frame.record.turn.message.media
+        return 0 if media and messages and messages[0].media == media else None
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        """The agent's tools by name, with those that it has not yet been offered."""
+        return self._frame.agent.toolbox.all
+
+    @property
+    def running_tasks(self) -> dict[str, str]:
+        """The tool or agent of each unfinished task that it has started, by the task's id."""
+        tasks = self._frame.thread.tasks
+        return {task_id: task.tool for task_id, task in tasks.items() if not task.outcome}
+
+    @property
+    def pinned(self) -> list[Pinned]:
+        return [Pinned(*pair) for pair in self._frame.thread.slots.get(PINNED, {}).values()]
+
+    def pin(self, key: str, heading: str, text: str) -> None:
+        """Keep some text through summaries, in place of any that has this key."""
+        self._frame.set_slot(PINNED, key, [heading, text])
+
+    def remark(self, text: str) -> None:
+        """Have the agent's caller told this if the agent is cut short."""
+        self._frame.set_slot(REMARK, "", text)
+
+    def tell(self, text: str) -> None:
+        """In a turn hook: add a message, to which the agent replies if the hook proceeds again."""
+        frame = self._frame
+        frame.run.record(MessageAdded(text, "notice", path=frame.speaking.path))
+
+    def summarise(self, count: int, summary: str) -> None:
+        """Put a summary in place of the first messages. It keeps the task's attachments."""
+        frame, place = self._frame, self.task_place
+        has_media = place is not None and place < count and bool(self.messages[place].media)
+        frame.run.record(Compacted(count, summary, has_media, path=frame.speaking.path))
+
+    async def take(self) -> None:
+        """In a turn hook: wait until no other turn is adding to it, and load its attachments."""
+        await await_thread(self._frame)
+        await self._frame.run.load_media(self._frame.thread)
+
+    async def ask_aside(self, request: ModelRequest) -> Reply:
+        """Ask the agent's model something outside the conversation. It counts towards limits."""
+        return await ask_aside(self._frame, request)
+
+    async def attempt(self, request: ModelRequest, proceed: NextRequest) -> Attempt:
+        """In a model hook: proceed, and learn of a failure even if a later hook has covered it."""
+        frame = self._frame
+        frame.refusal = None
+        try:
+            return Attempt(await proceed(frame, request), frame.refusal)
+        except ModelError as error:
+            return Attempt(None, error)
+
+    async def outcome_of(self, path: str) -> Outcome | None:
+        """The whole outcome of a call that was made from it, in however old a turn."""
+        run, speaking = self._frame.run, self._frame.speaking
+        history = run.history
+        if path not in history.calls and history.forgotten:
+            await run.lease.commit()
+            history = await run.reader.replay()
+        call, thread = history.calls.get(path), history.calls[speaking.path].thread
+        if call and call.outcome and call.parent and call.parent.nearest_thread() is thread:
+            return await run.outcome_of(call)
+        return None

@@ -1,0 +1,1 @@
+"""Users' types as JSON Schema, and reading the arguments and results that a model writes."""
