@@ -214,7 +214,13 @@ class Spent(Event):
 
 
 class ModelReplied(Event):
+    """A model's whole reply. This is also when it asks for its calls."""
+
     reply: Reply
+    message_id: str = ""
+    """As on the reply's deltas. Empty in format 1, as `paths` is."""
+    paths: tuple[str, ...] = ()
+    """The path of each of `reply.calls`."""
 
     @property
     def agent(self) -> str:
@@ -315,11 +321,18 @@ class StateRead(Event):
 
 
 class TextDelta(Event):
+    """The next piece of a reply's text."""
+
     text: str
+    message_id: str = ""
+    """Names that reply within the session."""
 
 
 class ReasoningDelta(Event):
+    """The next piece of a reply's reasoning."""
+
     text: str
+    message_id: str = ""
 
 
 class Retrying(Event):

@@ -11,24 +11,17 @@ from retinue.events import (
     Answered,
     AnswerRejected,
     Event,
-    ModelReplied,
     Request,
-    Retrying,
     StateChanged,
     Submitted,
-    TextDelta,
 )
 from retinue.journal import UNFINISHED, SessionInfo, StoredStatus
 from retinue.runtime.masking import log_failure
-from retinue.session.follow import Follower
+from retinue.session.feed import Feed
 from retinue.session.result import Result
-from retinue.session.session import Session
+from retinue.session.session import Session, runner_of
 from retinue.session.store import Label, Location, Store
 
-POLL = 0.25
-"""Seconds between a reader's looks for what other processes have stored."""
-BACKLOG = 1000
-"""Events that wait for one reader. Past that it misses deltas, and reads on from the store."""
 CHECK = 2.0
 """Seconds after which an answer counts as taken, if its call has said nothing."""
 SWEEP, RETRY = 1.0, 60.0
@@ -50,12 +43,9 @@ class Host:
         self._reopen = reopen
         self.store = store if isinstance(store, Store) else Store(store)
         self._running: dict[asyncio.Task[None], Session[Any]] = {}
-        self._readers: dict[str, set[asyncio.Queue[Event | None]]] = {}
+        self._feed = Feed(self.store)
         self._pending: dict[str, tuple[float, list[Request]]] = {}
         """Of paused sessions, as of their last change, since an inbox is read again and again."""
-        self._writing: dict[str, dict[str, list[Event]]] = {}
-        """By session and path: the text so far of the replies that are being written."""
-        self._relays: dict[str, list[object]] = {}
         self._tried: dict[str, float] = {}
         """When this host last tried to run each interrupted session, if it could not."""
 
@@ -103,47 +93,11 @@ class Host:
         latest = sorted(found.values(), key=lambda pair: pair[0].updated, reverse=True)
         return [(info, request) for info, pending in latest for request in pending]
 
-    async def events(
+    def events(
         self, session: str, *, after: int = 0, owner: Label | None = None
     ) -> AsyncGenerator[Event]:
         """The events above `after`, the text that is being written, and all that follows."""
-        live: asyncio.Queue[Event | None] = asyncio.Queue()
-        for path, deltas in self._writing.get(session, {}).items():
-            text = "".join(getattr(delta, "text", "") for delta in deltas)
-            live.put_nowait(TextDelta(text, path=path, time=deltas[-1].time))
-
-        def hear(delta: Event | None) -> None:
-            if session not in self._relays and live.qsize() < BACKLOG:
-                live.put_nowait(None)  # What was stored before it comes first.
-                if delta:
-                    live.put_nowait(delta)
-
-        readers = self._readers.setdefault(session, set())
-        readers.add(live)
-        told: list[Event] = []
-        follower = Follower([told.append])
-        try:
-            with self.store.journal.watch(session, hear):
-                told += await self.store.events(session, after=after, owner=owner)
-                follower.start_after(after, told)
-                while True:
-                    for one in told:
-                        yield one
-                    told.clear()
-                    event = None
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(POLL):
-                            event = await live.get()
-                    if event is None or event.seq > follower.told + 1:
-                        follower.tell(
-                            await self.store.events(session, after=follower.told, owner=owner), []
-                        )
-                    else:
-                        follower.tell([event], [])
-        finally:
-            readers.discard(live)
-            if not readers:
-                del self._readers[session]
+        return self._feed.follow(session, after, owner)
 
     async def _pending_in(self, info: SessionInfo) -> list[Request]:
         updated, pending = self._pending.get(info.id, (None, []))
@@ -172,7 +126,7 @@ class Host:
         self._tried = {id: at for id, at in self._tried.items() if id in ids and at > now - RETRY}
         begun = []
         for info in left:
-            if info.id in self._tried or info.id in self._relays:
+            if info.id in self._tried or self._feed.is_relaying(info.id):
                 continue
             self._tried[info.id] = now
             try:
@@ -185,7 +139,7 @@ class Host:
     async def _go_on(self, session: Session[Any]) -> None:
         """Unlike `resume`, it does not try again what has failed under another host meanwhile."""
         try:
-            await session.work()
+            await runner_of(session).work()
         except Exception as error:
             self._tried[session.id] = time.monotonic()
             log_failure(f"Session {session.id} was not resumed: {error!r}")
@@ -210,16 +164,14 @@ class Host:
         work: Callable[[], Awaitable[Any]],
         stored: asyncio.Future[str],
     ) -> None:
-        writing, answered = self._writing.setdefault(session.id, {}), ""
-        relays = self._relays.setdefault(session.id, [])
-        relays.append(stored)
+        answered = ""
 
         def settle(rejection: str = "") -> None:
             if not stored.done():
                 stored.set_result(rejection)
 
         try:
-            async for event in session.stream(work()):
+            async for event in self._feed.relay(session, work()):
                 if isinstance(event, Submitted):  # It is stored, though every worker may be busy.
                     asyncio.get_running_loop().call_later(CHECK, settle)
                     continue
@@ -228,20 +180,8 @@ class Host:
                     asyncio.get_running_loop().call_later(CHECK, settle)
                 elif event.path.startswith(answered) and not isinstance(event, StateChanged):
                     settle(event.reason if isinstance(event, AnswerRejected) else "")
-                if relays[0] is not stored:  # It follows what an earlier one already relays.
-                    continue
-                if isinstance(event, TextDelta):
-                    writing.setdefault(event.path, []).append(event)
-                elif isinstance(event, ModelReplied | Retrying):
-                    writing.pop(event.path, None)
-                for reader in self._readers.get(session.id, ()):
-                    if reader.qsize() < BACKLOG:
-                        reader.put_nowait(event)
         except Exception as error:
             if stored.done() and not isinstance(error, InvalidAnswer):
                 log_failure(f"Session {session.id}: {error}")
         finally:
             settle()
-            relays.remove(stored)
-            if not relays:
-                del self._relays[session.id], self._writing[session.id]

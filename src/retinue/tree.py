@@ -1,37 +1,68 @@
-"""The tree of calls, rebuilt from events alone."""
+"""The tree of a session's calls, as a view of the fold over its events."""
 
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from itertools import islice
 
-from retinue import events
 from retinue.events import Event, Outcome, Request
-from retinue.messages import Json, Usage
+from retinue.messages import Json, Reply, Usage
 from retinue.models.prices import price_of, total
+from retinue.runtime.history.partial import PartialHistory
+from retinue.runtime.history.records import CallRecord
 
 
-@dataclass(slots=True, eq=False)
 class Node:
     """A user's turn, or a call."""
 
-    path: str
-    name: str
-    started: float
-    kind: str = ""
-    """`turn`, or the kind of its tool once it has started."""
-    arguments: Json = field(default_factory=dict)
-    finished: float | None = None
-    outcome: Outcome | None = None
-    request: Request | None = None
-    """What it is waiting on."""
-    model: str = ""
-    usage: Usage = field(default_factory=Usage)
-    """Its own model requests, without its children's."""
-    spent: list[tuple[str, Usage]] = field(default_factory=list)
-    background: bool = False
-    speakers: list[str] = field(default_factory=list)
-    """The agents to which the conversation was handed, in order."""
-    children: list[Node] = field(default_factory=list)
+    def __init__(self, record: CallRecord, history: PartialHistory) -> None:
+        self._record, self._history = record, history
+        self.path = record.path
+        self.children: list[Node] = []
+
+    @property
+    def name(self) -> str:
+        return self._record.tool
+
+    @property
+    def kind(self) -> str:
+        """`turn`, or the kind of its tool once it has started."""
+        return (self._record.kind or "") if self._record.parent else "turn"
+
+    @property
+    def arguments(self) -> Json:
+        """Those that it runs with, else those that it was last shown or written with."""
+        record = self._record
+        if record.parent is None:
+            return {"prompt": record.turn.message.prompt}
+        if record.started_with is not None:
+            return record.started_with
+        for asking in reversed(self._history.asked.get(self.path, {}).values()):
+            return asking.request.arguments
+        return self.written
+
+    @property
+    def written(self) -> Json:
+        """The arguments as its caller wrote them, before any hook or edit."""
+        return self._record.arguments or {}
+
+    @property
+    def started(self) -> float:
+        return self._record.started_at
+
+    @property
+    def finished(self) -> float | None:
+        return self._record.ended_at if self.outcome else None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._record.outcome
+
+    @property
+    def request(self) -> Request | None:
+        """What it is waiting on."""
+        askings = self._history.asked.get(self.path, {}).values()
+        return next(
+            (one.request for one in askings if one.request.id in self._history.pending), None
+        )
 
     @property
     def status(self) -> str:
@@ -39,14 +70,39 @@ class Node:
             return self.outcome.status
         return "waiting" if self.request else "running"
 
+    @property
+    def background(self) -> bool:
+        return self._record.background
+
+    @property
+    def speakers(self) -> list[str]:
+        """The agents to which the conversation was handed, in order."""
+        return [target for _, target in self._record.transfers]
+
+    @property
+    def spent(self) -> list[tuple[str, Usage]]:
+        """The model and the usage of each of its own requests."""
+        return [(model, usage) for _, model, usage in self._record.spent or ()]
+
+    @property
+    def model(self) -> str:
+        return self._record.spent[-1][1] if self._record.spent else ""
+
+    @property
+    def usage(self) -> Usage:
+        """Its own model requests, without its children's."""
+        return sum((usage for _, usage in self.spent), Usage())
+
+    @property
+    def said(self) -> list[str]:
+        """The text of its agent's replies, as hooks have left them."""
+        messages = self._record.thread.messages if self._record.thread else []
+        return [one.text for one in messages if isinstance(one, Reply) and one.text]
+
     def walk(self, depth: int = 0) -> Iterator[tuple[int, Node]]:
         yield depth, self
         for child in self.children:
             yield from child.walk(depth + 1)
-
-    def spend(self, model: str, usage: Usage) -> None:
-        self.usage += usage
-        self.spent.append((model, usage))
 
     def cost(self, *, below: bool = False) -> float | None:
         """Its own dollars, or with `below` its whole tree's. None if a price is unknown."""
@@ -58,56 +114,19 @@ class Node:
 
 
 class CallTree:
+    """The calls that some events tell of. They need not be all of the session's."""
+
     def __init__(self, stored: Iterable[Event] = ()) -> None:
         self.turns: list[Node] = []
         self.nodes: dict[str, Node] = {}
-        self._requests: dict[str, Request] = {}
+        self._history = PartialHistory()
         for event in stored:
             self.apply(event)
 
     def apply(self, event: Event) -> None:
-        match event:
-            case events.ModelReplied():
-                node = self._node(event, event.agent)
-                node.model = event.reply.model
-                node.spend(event.reply.model, event.reply.usage)
-            case events.Spent():
-                self._node(event, event.agent).spend(event.model, event.usage)
-            case events.Transferred():
-                self._node(event, event.source).speakers.append(event.target)
-            case events.CallMade():
-                self._node(event, event.tool).background = event.task == "background"
-            case events.CallDeferred():
-                self._node(event, "").background = True
-            case events.CallStarted():
-                node = self._node(event, event.tool)
-                node.kind, node.arguments, node.started = event.kind, event.arguments, event.time
-            case events.CallFinished() | events.TurnFinished():
-                node = self._node(event, getattr(event, "tool", ""))
-                node.outcome, node.finished, node.request = event.outcome, event.time, None
-            case events.TurnStarted():
-                node = self._node(event, event.agent)
-                node.kind, node.arguments = "turn", {"prompt": event.prompt}
-            case events.TurnReopened():
-                node = self._node(event, "")
-                node.outcome = node.finished = None
-            case events.Asked():
-                node = self._node(event, event.request.tool)
-                node.request = self._requests[event.request.id] = event.request
-                if node.kind != "turn":
-                    node.arguments = event.request.arguments
-            case events.Answered():
-                self._node(event, "").request = None
-            case events.AnswerRejected():
-                self._node(event, "").request = self._requests.get(event.request)
-
-    def _node(self, event: Event, name: str) -> Node:
-        return self.nodes.get(event.path) or self._add(event.path, name, event.time)
-
-    def _add(self, path: str, name: str, time: float) -> Node:
-        """A reader that joined late makes up the calls above from the path."""
-        parent, _, last = path.rpartition("/")
-        node = self.nodes[path] = Node(path, name or re.sub(r"[.@][\d-]+$", "", last), time)
-        above = (self.nodes.get(parent) or self._add(parent, "", time)) if parent else None
-        (above.children if above else self.turns).append(node)
-        return node
+        self._history.apply(event)
+        calls = self._history.calls
+        new = list(islice(reversed(calls.values()), len(calls) - len(self.nodes)))
+        for record in reversed(new):
+            node = self.nodes[record.path] = Node(record, self._history)
+            (self.nodes[record.parent.path].children if record.parent else self.turns).append(node)

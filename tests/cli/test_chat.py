@@ -1,5 +1,6 @@
 """`retinue chat`, in tmux."""
 
+import asyncio
 import os
 import re
 import shlex
@@ -7,6 +8,9 @@ import shutil
 import subprocess
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from support.folders import (
     PAYMENT,
     PURCHASE,
@@ -20,6 +24,7 @@ from support.folders import (
 )
 from support.server import Raw
 
+from retinue.cli.chat.editor import Editor
 from retinue.testing import call
 
 
@@ -149,3 +154,11 @@ def test_escapes_stay_text_in_a_narrow_terminal_without_colour(
 
 def test_a_chat_needs_a_terminal():
     assert "retinue run" in cli("chat", status=2).stderr
+
+
+async def test_a_hang_up_between_two_prompts_still_ends_the_chat():
+    with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):
+        editor = Editor({}, [])
+        editor.close()
+        with pytest.raises(EOFError):
+            await asyncio.wait_for(editor.read(lambda: "> "), 5)

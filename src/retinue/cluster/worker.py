@@ -12,7 +12,7 @@ from retinue.journal import UNFINISHED, SessionInfo
 from retinue.messages import Json
 from retinue.runtime.masking import log_failure
 from retinue.session.pool import Cluster
-from retinue.session.session import Session
+from retinue.session.session import Session, runner_of
 from retinue.session.store import Location, Store
 
 with needs("cluster"):
@@ -104,7 +104,7 @@ class Worker:
             nonlocal session
             if (info := await self._store.info(session_id)).status in UNFINISHED and not stopping:
                 session = self._reopen(info)
-                await session.work()
+                await runner_of(session).work()
 
         self._running += 1
         work, suspending = asyncio.create_task(advance()), None

@@ -9,7 +9,6 @@ from retinue.evals.judging import Conduct
 from retinue.events import Answered, Asked, Event, ModelReplied, SlotSet
 from retinue.journal import SessionInfo
 from retinue.messages import json_object
-from retinue.runtime.history import History
 from retinue.search.found import FOUND
 from retinue.skills.active import ACTIVE
 
@@ -55,13 +54,11 @@ def case_from(info: SessionInfo, events: list[Event]) -> Case:
         if all((c.tool, c.arguments) != (node.name, arguments) for c in case.expect.calls):
             case.expect.calls.append(Calls(node.name, arguments))
     refused = {asked[e.answer.request].path for e in events if isinstance(e, Answered)}
-    history = History()
-    history.extend(events)
-    for record in history.calls.values():
-        if record.outcome and record.outcome.status == "denied":
-            call = Pattern(record.tool, record.arguments or {})
+    for node in did.tree.nodes.values():
+        if node.status == "denied":
+            call = Pattern(node.name, node.written)
             case.expect.other_effects = True
-            if record.path in refused:
+            if node.path in refused:
                 case.deny.append(call)
             else:  # A rule stopped it, and must do so again.
                 case.fake.append(Fake(call.tool, call.arguments))

@@ -181,7 +181,8 @@ async def _relay(ctx: Context, client: Client, task: str) -> None:
         async for event in client.subscribe(types.SubscribeToTaskRequest(id=task)):
             if text := text_of(event.artifact_update.artifact.parts):
                 for listener in frame_of(ctx).run.setup.listeners:
-                    listener(TextDelta(text, path=ctx.path.rpartition("/")[0], time=time.time()))
+                    caller = ctx.path.rpartition("/")[0]
+                    listener(TextDelta(text, ctx.path, path=caller, time=time.time()))
             states = (event.task.status.state, event.status_update.status.state)
             if any(state in _ENDS or state == State.TASK_STATE_INPUT_REQUIRED for state in states):
                 return

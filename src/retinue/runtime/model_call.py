@@ -28,7 +28,9 @@ async def ask_model(frame: Frame, request: ModelRequest) -> None:
         paid = frame.replies[-1] if frame.replies else reply  # Whatever hooks have made of it.
         usage = Usage() if frame.has_paid and not frame.replies else paid.usage
         reply = replace(reply, agent=frame.agent.name, usage=usage, model=paid.model)
-        run.record(ModelReplied(reply, path=frame.path))
+        record = frame.record
+        paths = record.paths_for(reply)
+        run.record(ModelReplied(reply, record.next_message_id, paths, path=record.path))
         if frame.replies:
             frame.replies = frame.replies[:-1]
             run.uncounted[frame.record.turn] -= 1
@@ -98,18 +100,20 @@ def _count_rest(frame: Frame) -> None:
 
 
 class _Deltas:
-    __slots__ = ("_listeners", "_path")
+    __slots__ = ("_id", "_listeners", "_path")
 
     def __init__(self, frame: Frame, shown: bool) -> None:
-        self._listeners, self._path = frame.run.setup.listeners if shown else [], frame.path
+        self._listeners = frame.run.setup.listeners if shown else []
+        self._path = frame.path
+        self._id = frame.record.next_message_id
 
     def text(self, text: str) -> None:
         if self._listeners:
-            self._publish(TextDelta(text, path=self._path, time=time.time()))
+            self._publish(TextDelta(text, self._id, path=self._path, time=time.time()))
 
     def reasoning(self, text: str) -> None:
         if self._listeners:
-            self._publish(ReasoningDelta(text, path=self._path, time=time.time()))
+            self._publish(ReasoningDelta(text, self._id, path=self._path, time=time.time()))
 
     def retrying(self, reason: str, delay: float) -> None:
         self._publish(Retrying(reason, delay, path=self._path, time=time.time()))

@@ -12,7 +12,6 @@ from msgspec.structs import asdict
 
 from retinue import __version__, errors
 from retinue.errors import needs
-from retinue.events import CallFinished
 from retinue.graph import draw
 from retinue.journal import StoredStatus
 from retinue.messages import Json, well_formed
@@ -209,8 +208,8 @@ def _add_views(app: FastAPI, site: Site) -> None:
         reader, view = site.host.store.reader(id), None
         if number := re.match(r"turn\.([1-9][0-9]{0,8})(/|$)", path):
             page = await read_page(reader, int(number[1]) + 1, 1)
-            own = await reader.whole([event for event in page.events if event.path == path])
-            events = [*page.events, *(event for event in own if isinstance(event, CallFinished))]
+            own = iter(await reader.whole([one for one in page.events if one.path == path]))
+            events = [next(own) if one.path == path else one for one in page.events]
             view = await asyncio.to_thread(call_view, events, path)
         if view is None:
             raise HTTPException(404, "There is no such call.")

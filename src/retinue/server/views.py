@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from markdown_it import MarkdownIt
 
-from retinue.events import AnswerReplaced, Event, ModelReplied
+from retinue.events import Event
 from retinue.journal import SessionInfo
 from retinue.messages import Json
 from retinue.session.pages import Page
@@ -16,14 +16,7 @@ _MARKDOWN = MarkdownIt("js-default").disable("image")
 
 
 def session_view(info: SessionInfo, page: Page) -> Json:
-    history, events = page.history, page.events
-    said: dict[str, list[str]] = {}
-    for event in events:
-        if isinstance(event, ModelReplied) and not event.parent and event.reply.text:
-            said.setdefault(event.path, []).append(event.reply.text)
-        elif isinstance(event, AnswerReplaced) and said.get(event.path):
-            said[event.path][-1] = event.text
-    turns = [_turn(turn, said.get(turn.path, [])) for turn in CallTree(events).turns]
+    history, turns = page.history, list(map(_turn, CallTree(page.events).turns))
     stands = {
         "status": info.status,
         "info": info,
@@ -45,7 +38,8 @@ def call_view(events: Sequence[Event], path: str) -> Json | None:
     }
 
 
-def _turn(turn: Node, said: list[str]) -> Json:
+def _turn(turn: Node) -> Json:
+    said = turn.said
     if turn.outcome and turn.status == "done" and turn.outcome.text not in said[-1:]:
         said.append(turn.outcome.text)  # A flow's result, or one that a hook changed.
     return {

@@ -3,13 +3,13 @@
 from msgspec.structs import replace
 
 from retinue.errors import StoreError
-from retinue.events import Event, TurnStarted
+from retinue.events import Cancel, Event, TurnStarted
 from retinue.journal import Lease, Profile, StoredStatus, acquire
 from retinue.journal.blobs import Blobs
 from retinue.journal.codec import round_trip
 from retinue.runtime.agent import Agent
 from retinue.runtime.history import History
-from retinue.session.session import Session
+from retinue.session.session import Session, runner_of
 from retinue.session.store import Store
 
 
@@ -47,7 +47,8 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
     except BaseException:
         await lease.release(_status(lease, history), force=True)
         raise
-    await Session(Agent(info.agent), id=session, store=source).cancel_under(lease, history)
+    runner = runner_of(Session(Agent(info.agent), id=session, store=source))
+    await runner.drive(lease, history, Cancel(), suspended=True)
     return copied
 
 

@@ -83,7 +83,9 @@ class Follower:
         self._replied[event.path] = event.time
         seen, whole = "".join(self._text.pop(event.path, ())), event.reply.text
         if whole != seen and whole.startswith(seen):
-            self._say(TextDelta(whole[len(seen) :], path=event.path, time=event.time))
+            self._say(
+                TextDelta(whole[len(seen) :], event.message_id, path=event.path, time=event.time)
+            )
 
     def _say(self, event: Event) -> None:
         for listener in self._listeners:

@@ -34,6 +34,7 @@ class Runner:
         self._agent, self._store, self._profile, self._setup = agent, store, profile, setup
         self._id, self._journal = setup.session, store.journal
         self.reader = Reader(store.journal, setup.session, profile.owner)
+        self.listeners = setup.listeners
         self._follower = Follower(setup.listeners)
         self._history: History | None = None
         """The fold so far. An operation takes it while it runs, so none is ever shared."""
@@ -73,6 +74,21 @@ class Runner:
         if isinstance(post, Answer):
             check_taken(history, post)
         return history
+
+    def check_model(self) -> None:
+        """Report a missing key before anything is stored. A flow may need no model itself."""
+        if self._agent.kind == "agent":
+            name = self._setup.models.main.name
+            if self._profile.origin:
+                self._profile.origin["chosen_model"] = name
+
+    async def work(self) -> None:
+        """For a host or a worker: do in this process whatever is left to do, and nothing new."""
+        suspends = self.suspends
+        if (await self.read()).open_turns:
+            self.check_model()  # A worker that lacks a key must not end a turn half done.
+        if suspends == self.suspends:
+            await self.advance(None, None)
 
     async def suspend(self) -> None:
         self.suspends += 1

@@ -1,9 +1,9 @@
 """The public `Session`: the kernel plus the default hooks."""
 
-import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,8 +12,7 @@ from retinue.delegation.flows import call_for_value
 from retinue.delegation.transfer import Cast
 from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
 from retinue.events import Answer, Cancel, Event, Post, Request, Resume, Send
-from retinue.journal import Lease, Profile
-from retinue.journal.blobs import names_blob
+from retinue.journal import Profile
 from retinue.messages import (
     MAX_DEPTH,
     Json,
@@ -34,12 +33,13 @@ from retinue.runtime.extension import Hook
 from retinue.runtime.history import History
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.limits import Limits
-from retinue.runtime.run import Listener, Setup
+from retinue.runtime.run import Setup
 from retinue.session.defaults import default_hooks
 from retinue.session.pool import Cluster
 from retinue.session.result import Result, pending_of, result_of, result_while_queued
 from retinue.session.runner import Runner
 from retinue.session.store import Label, Location, Store, label_text
+from retinue.session.streaming import events_of
 
 _DEFAULT_LIMITS = Limits()
 
@@ -91,7 +91,6 @@ class Session[Output = str]:
         self.cluster = cluster
         if cluster:
             cluster.journal(self.store)
-        self._listeners: list[Listener] = []
         chosen = Models(models or {}, model or agent.model, default_model)
         chain = default_hooks().plus(hooks)
         self._setup = Setup(
@@ -101,7 +100,7 @@ class Session[Output = str]:
             limits,
             chain,
             chosen,
-            self._listeners,
+            [],
             call_for_value,
         )
         self._runner = Runner(agent, self.store, self._profile, self._setup, is_new=id is None)
@@ -129,7 +128,7 @@ class Session[Output = str]:
         token = label_text(key, "key") or _token()
         attached = _attachments(media)
         if not self.cluster:
-            self._check_model()
+            self._runner.check_model()
         if self.origin:  # The message replaces the origin, which an open request may still need.
             with suppress(UnknownSession):
                 if (history := await self._runner.read()).pending:
@@ -189,63 +188,14 @@ class Session[Output = str]:
         await self._runner.suspend()
         return await self.result()
 
-    async def work(self) -> None:
-        """For a worker: do in this process whatever is left to do, and nothing new."""
-        suspends = self._runner.suspends
-        if (await self._runner.read()).open_turns:
-            self._check_model()  # A worker that lacks a key must not end a turn half done.
-        if suspends == self._runner.suspends:
-            await self._runner.advance(None, None)
-
-    async def cancel_under(self, lease: Lease, history: History) -> None:
-        """For whoever already holds the lease. It starts nothing."""
-        await self._runner.drive(lease, history, Cancel(), suspended=True)
-
-    async def stream(self, action: str | Awaitable[Result[Output]]) -> AsyncIterator[Event]:
+    def stream(self, action: str | Awaitable[Result[Output]]) -> AsyncGenerator[Event]:
         """Send a message, and yield the whole tree's events until the session is at rest.
 
         To stream anything else, pass that: `session.stream(session.approve())`. A stored event is
         yielded once it is committed. Leaving the loop early suspends the session.
         """
-        events: list[Event] = []
-        arrived = asyncio.Event()
-        last = 0
-
-        def listen(event: Event) -> None:
-            events.append(event)
-            arrived.set()
-
-        self._listeners.append(listen)
-        work = asyncio.ensure_future(self.send(action) if isinstance(action, str) else action)
-        work.add_done_callback(lambda _: arrived.set())
-        try:
-            while events or not work.done():
-                await arrived.wait()
-                arrived.clear()
-                batch, events = events, []
-                driver = self._runner.driver
-                lease = driver.run.lease if driver else None
-                for event in batch:
-                    if event.seq:
-                        if event.seq <= last:  # Another operation on this session saw it too.
-                            continue
-                        last = event.seq
-                        if lease and last > lease.committed:
-                            await lease.commit()
-                        if names_blob(event):
-                            (event,) = await self._runner.reader.whole([event])
-                    yield event
-            work.result()
-        except GeneratorExit:
-            driver = self._runner.driver
-            if driver and driver.task is work:  # Not whatever has begun since.
-                driver.suspend()
-                await asyncio.wait([work])
-            raise
-        finally:
-            self._listeners.remove(listen)
-            if work.cancel():
-                await asyncio.wait([work])
+        begin = partial(self.send, action) if isinstance(action, str) else lambda: action
+        return events_of(self._runner, begin)
 
     async def result(self) -> Result[Output]:
         """How the latest turn stands, without running anything."""
@@ -262,19 +212,12 @@ class Session[Output = str]:
         await self._runner.check_identity()
         return await self.store.events(self.id, after=after, owner=self._profile.owner)
 
-    def _check_model(self) -> None:
-        """A missing key is reported before anything is stored. A flow may need no model itself."""
-        if self.agent.kind == "agent":
-            name = self.model.name
-            if self._profile.origin:
-                self._profile.origin["chosen_model"] = name
-
     async def _settle(self, request_id: str | None, answer: Answer) -> Result[Output]:
         history = await self._runner.read()
         request = open_request(history, request_id, self.id)
         check_fit(request, answer)
         if not self.cluster:
-            self._check_model()
+            self._runner.check_model()
         answer = msgspec.structs.replace(answer, request=request.id)
         return await self._advance(answer, history.calls[request.path].root.turn.message.token)
 
@@ -291,6 +234,11 @@ class Session[Output = str]:
         if turn and self.agent.transfers:  # The type is that of the agent that answered.
             output = Cast.of(self.agent).agents.get(turn.agent, self.agent).output
         return result_of(self.id, history, turn, output.load if output else None)
+
+
+def runner_of(session: Session[Any]) -> Runner:
+    """The inside of a session, for hosts and workers."""
+    return session._runner
 
 
 def _token() -> str:

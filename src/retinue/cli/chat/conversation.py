@@ -25,9 +25,11 @@ from retinue.events import Request
 from retinue.messages import Usage
 from retinue.models.prices import total
 from retinue.project import Launch, Project
+from retinue.session.feed import Feed
 from retinue.session.pages import TURNS, recent_events
 from retinue.session.session import Session
 from retinue.session.store import Store
+from retinue.tree import CallTree
 
 COMMANDS = {
     "/agents": "List the agents",
@@ -49,6 +51,7 @@ class Chat:
     def __init__(self, project: Project, launch: Launch, id: str | None, store: Store) -> None:
         self._project, self._launch = project, launch
         self._session = session_in(project, launch, id, store)
+        self._feed = Feed(store)
         self.view = View()
         self._agents = {f"@{one.name}": one.description for one in project.team.tasks}
         self._skills = {
@@ -66,7 +69,7 @@ class Chat:
         earlier = [turn.arguments["prompt"] for turn in self.view.tree.turns]
         self._editor = Editor(self._agents | self._skills | COMMANDS, earlier)
         for number in (signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._editor.leave, EOFError)
+            asyncio.get_running_loop().add_signal_handler(number, self._editor.close)
         if earlier and (await self._session.store.info(self._session.id)).status == "interrupted":
             self._note("This session was interrupted. /resume goes on with it.")
         with patch_stdout():  # It also defuses escapes in what tools print.
@@ -85,7 +88,7 @@ class Chat:
             if request := self._next_request():
                 await self._put(request)
             elif line := await self._editor.read(partial(self.view.live, "> ")):
-                self._take(line)
+                await self._take(line)
         except KeyboardInterrupt:
             if self._work or self.view.requests:
                 self._start(Session.cancel)
@@ -116,8 +119,7 @@ class Chat:
         finally:
             self._asking = ""
 
-    def _take(self, line: str) -> None:
-        turns = self.view.tree.turns
+    async def _take(self, line: str) -> None:
         match line.split():
             case ["/exit"]:
                 raise EOFError
@@ -135,9 +137,7 @@ class Chat:
             case ["/resume"]:
                 self._start(Session.resume)
             case ["/cost"]:
-                usage = sum((turn.total_usage() for turn in turns), Usage())
-                cost = dollars(total([turn.cost(below=True) for turn in turns]))
-                self._note(f"{usage.requests} model requests; tokens: {tokens(usage)}; {cost}")
+                await self._show_cost()
             case ["/model"]:
                 self._note(self._model_of(self._session, self._launch))
             case ["/model", model]:
@@ -158,13 +158,13 @@ class Chat:
         launch = replace(self._launch, model=model)
         session = session_in(self._project, launch, self._session.id, self._session.store)
         self._note(f"The model is now {self._model_of(session, launch)}.")
-        self._watcher.cancel()
-        self._session, self._watcher = session, asyncio.create_task(self._watch())
+        self._session = session
 
     def _start(self, action: Action, request: str = "") -> None:
         async def work() -> None:
             try:
-                await action(self._session)
+                async for _ in self._feed.relay(self._session, action(self._session)):
+                    pass
             except RetinueError as error:
                 self._note(str(error), "red")
             await self._catch_up()
@@ -175,20 +175,18 @@ class Chat:
         task.add_done_callback(self._work.discard)
 
     async def _watch(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            polling: Any = group.create_task(self._poll())
-            async for event in self._session.stream(polling):
-                if event.seq > self.view.seen + 1:
-                    await self._catch_up()
-                if event.seq in (0, self.view.seen + 1):
-                    self.view.apply(event)
+        """Show what the session does, also when another process moves it on."""
+        async for event in self._feed.follow(self._session.id, self.view.seen, may_be_new=True):
+            if event.seq == 0 or event.seq > self.view.seen:
+                self.view.apply(event)
+            if event.seq:
+                self._changed()
 
-    async def _poll(self) -> None:
-        """Another process may move the session on, as `retinue approve` does."""
-        while True:
-            await asyncio.sleep(0.2)
-            await self._catch_up()
-            self._changed()
+    async def _show_cost(self) -> None:
+        turns = CallTree(await self._session.events() if self.view.seen else []).turns
+        usage = sum((turn.total_usage() for turn in turns), Usage())
+        cost = dollars(total([turn.cost(below=True) for turn in turns]))
+        self._note(f"{usage.requests} model requests; tokens: {tokens(usage)}; {cost}")
 
     async def _catch_up(self) -> None:
         with suppress(UnknownSession):

@@ -17,6 +17,7 @@ class Editor(Completer):
         """`words` maps each `/command` and `@agent` to its description."""
         self._words = words
         self._menu: list[str] | None = None
+        self._is_closed = False
         keys = KeyBindings()
         keys.add("escape", "enter")(_new_line)
         keys.add("c-j")(_new_line)
@@ -32,8 +33,18 @@ class Editor(Completer):
     async def read(self, above: Callable[[], ANSI], menu: list[str] | None = None) -> str:
         """With a `menu`, even an empty one, it reads an answer and not a message."""
         self._menu = menu
-        opening = self._prompt.default_buffer.start_completion if menu else None
-        return (await self._prompt.prompt_async(above, pre_run=opening)).strip()
+        return (await self._prompt.prompt_async(above, pre_run=self._begin)).strip()
+
+    def close(self) -> None:
+        """End this read with `EOFError`, or the next one if none is under way."""
+        self._is_closed = True
+        self.leave(EOFError)
+
+    def _begin(self) -> None:
+        if self._is_closed:
+            self.leave(EOFError)
+        elif self._menu:
+            self._prompt.default_buffer.start_completion()
 
     def leave_if_empty(self) -> None:
         """So that a request can be put. Half a message is never taken for its answer."""

@@ -22,7 +22,7 @@ def notices(session: str, deltas: Sequence[Event]) -> Iterator[str]:
     """Each is the session's id, then a line break, then at most one delta."""
     if not deltas:
         yield session
-    for (kind, _), group in groupby(deltas, lambda delta: (type(delta), delta.path)):
+    for (kind, *_), group in groupby(deltas, _source):
         run = list(group)
         field = "reason" if kind is Retrying else "text"
         empty = msgspec.structs.replace(run[0], **{field: ""})
@@ -31,6 +31,10 @@ def notices(session: str, deltas: Sequence[Event]) -> Iterator[str]:
         for start in range(0, len(text), room) if room > 0 else ():
             piece = msgspec.structs.replace(empty, **{field: text[start : start + room]})
             yield f"{session}\n{encode(piece).decode()}"
+
+
+def _source(delta: Event) -> tuple[type[Event], str, str]:
+    return type(delta), delta.path, getattr(delta, "message_id", "")
 
 
 class Watchers:

@@ -19,7 +19,6 @@ from retinue.runtime.history.records import (
 )
 from retinue.runtime.history.tables import Tables
 from retinue.runtime.history.transcript import result_message, unsigned, with_texts
-from retinue.runtime.names import legal_name
 
 FOLDS: dict[type[Event], Callable[[Tables, Any], None]] = {}
 WITHDRAWN = "It was withdrawn in a later turn."
@@ -49,6 +48,7 @@ def _turn_started(history: Tables, event: events.TurnStarted) -> None:
     turn = Turn(Send(event.token, event.prompt, event.media), event.salt, event.seq)
     record = CallRecord(event.path, None, turn, event.agent, {}, kind="agent", thread=history.main)
     history.turn = history.calls[event.path] = history.turns[event.token] = record
+    record.started_at = event.time
     history.progress_of(record)
     history.turn_count += 1
     history.has_media |= bool(event.media)
@@ -172,12 +172,16 @@ def _compacted(history: Tables, event: events.Compacted) -> None:
 
 @_fold
 def _spent(history: Tables, event: events.Spent) -> None:
-    _spend(history.calls[event.path].turn, event.agent, event.model, event.usage)
+    _spend(history.calls[event.path], event.agent, event.model, event.usage)
 
 
-def _spend(turn: Turn, agent: str, model: str, usage: Usage) -> None:
+def _spend(record: CallRecord, agent: str, model: str, usage: Usage) -> None:
+    turn, request = record.turn, (agent, model, usage)
+    if record.spent is None:
+        record.spent = []
+    record.spent.append(request)
     turn.requests += usage.requests
-    turn.spent.append((agent, model, usage))
+    turn.spent.append(request)
     used = turn.usage.get(agent)
     turn.usage[agent] = used + usage if used else usage
 
@@ -189,7 +193,8 @@ def _model_replied(history: Tables, event: events.ModelReplied) -> None:
     record.agent = reply.agent
     if record.turn.began >= thread.speaker_since:
         thread.speaker, thread.speaker_since = reply.agent, record.turn.began
-    _spend(record.turn, reply.agent, reply.model, reply.usage)
+    record.replies += 1
+    _spend(record, reply.agent, reply.model, reply.usage)
     thread.messages.append(reply)
     progress.due = False
     progress.said = reply.text or progress.said
@@ -201,12 +206,13 @@ def _model_replied(history: Tables, event: events.ModelReplied) -> None:
     if record.counts is None or record.open_calls is None:
         record.counts, record.open_calls = {}, record.open_calls or {}
     step = []
-    for place, call in enumerate(reply.calls):
-        name = legal_name(call.name)
-        count = record.counts[name] = record.counts.get(name, 0) + 1
-        path = f"{record.path}/{name}.{count}"
+    for place, path in enumerate(event.paths or record.paths_for(reply)):
+        call = reply.calls[place]
+        name, _, count = path.rpartition("/")[2].rpartition(".")
+        record.counts[name] = int(count)
         child = CallRecord(path, record, record.turn, call.name, _arguments(reply, place), call)
         history.calls[path] = record.open_calls[path] = child
+        child.started_at = event.time
         step.append(child)
     progress.steps.append(step)
     progress.unanswered = len(step)
@@ -227,6 +233,7 @@ def _call_made(history: Tables, event: events.CallMade) -> None:
     if parent.made is None or parent.open_calls is None:
         parent.made, parent.open_calls = {}, parent.open_calls or {}
     history.calls[event.path] = parent.made[event.path.rpartition("@")[2]] = child
+    child.started_at = event.time
     child.background = event.task == "background"
     (history.background if child.background else parent.open_calls)[event.path] = child
     if event.task:
@@ -264,6 +271,7 @@ def _call_started(history: Tables, event: events.CallStarted) -> None:
     record = history.calls[event.path]
     record.tool, record.kind, record.started_with = event.tool, event.kind, event.arguments
     record.starts += 1
+    record.started_at = event.time
     if event.has_thread or event.kind == "agent":
         history.progress_of(record)
     if event.kind == "agent":
@@ -308,6 +316,7 @@ def _finish(history: Tables, event: Event, outcome: Outcome) -> CallRecord:
     record = history.calls[event.path]
     record.outcome = outcome
     record.ended = event.seq
+    record.ended_at = event.time
     if outcome.media:
         history.has_media = True
     if history.stalls:

@@ -87,7 +87,7 @@ def bring_back(history: History, thread: Thread, task: CallRecord, whole: Histor
 def _hollow(record: CallRecord) -> None:
     """Something may still refer to it, and must not thereby keep its whole turn."""
     record.thread = record.progress = record.joined = None
-    record.open_calls = record.made = record.changes = record.instructions = None
+    record.open_calls = record.made = record.changes = record.instructions = record.spent = None
     record.effects = ()
     record.turn.denied = []
     record.turn.spent = []

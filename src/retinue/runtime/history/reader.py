@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from retinue import events
 from retinue.errors import StoreError, UnknownSession
 from retinue.events import Event, Outcome
 from retinue.journal import Cursor, Journal, PastTurn
@@ -15,28 +14,12 @@ from retinue.journal.codec import damaged, round_trip
 from retinue.messages import Media, json_copy
 from retinue.runtime.history.forgetting import past_turn
 from retinue.runtime.history.history import History
+from retinue.runtime.history.partial import PartialHistory
 from retinue.runtime.history.records import CallRecord, turn_path
 from retinue.runtime.history.snapshots import restored
 
 PAGE = 200
 """Events that are read and folded at a time, between which other tasks get the event loop."""
-_OF_ONE_TURN = (
-    events.TurnStarted,
-    events.TurnFinished,
-    events.TurnReopened,
-    events.ModelReplied,
-    events.Spent,
-    events.Transferred,
-    events.CallMade,
-    events.CallDeferred,
-    events.CallStarted,
-    events.CallStalled,
-    events.CallFinished,
-    events.Asked,
-    events.Answered,
-    events.AnswerRejected,
-)
-"""The events that say how a turn's calls went, and that need no other turn's."""
 
 
 class Reader:
@@ -127,9 +110,11 @@ class Reader:
             return record
         if (place := await self.find_turn(history, which)) is None:
             return None
-        alone, path = History(), f"turn.{place.number}"
+        alone, path = PartialHistory(), f"turn.{place.number}"
         async for page in self.pages(Cursor(place.first - 1), place.last):
-            alone.extend(_alone(event) for event in page if _is_of_turn(event, path))
+            for event in page:
+                if turn_path(event.path) == path:
+                    alone.apply(event)
         return alone.calls[path]
 
     async def load(self, parts: Iterable[Media | Outcome], *, keep_names: bool) -> None:
@@ -148,14 +133,6 @@ def _turn_in(history: History, which: str | int) -> CallRecord | None:
     return (
         history.turns.get(which) if isinstance(which, str) else history.calls.get(f"turn.{which}")
     )
-
-
-def _is_of_turn(event: Event, path: str) -> bool:
-    return isinstance(event, _OF_ONE_TURN) and turn_path(event.path) == path
-
-
-def _alone(event: Event) -> Event:
-    return replace(event, thread="") if isinstance(event, events.CallMade) else event
 
 
 def _copied(event: Event) -> Event:

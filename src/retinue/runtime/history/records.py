@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from retinue.events import Answer, Outcome, Request, Send, Status
 from retinue.messages import Json, Message, Reply, ToolCall, Usage, as_text
+from retinue.runtime.names import legal_name
 
 Slots = dict[str, dict[str, Any]]
 """Features' data as JSON, by slot and then by key."""
@@ -131,6 +132,9 @@ class CallRecord:
     outcome: Outcome | None = None
     ended: int = 0
     """The number of the event that finished it."""
+    started_at: float = 0
+    """The time when it last started, or else when it was made."""
+    ended_at: float = 0
     changes: dict[str, list[Change]] | None = None
     """What its code has stored in the state, by stage, while it is unfinished."""
     is_kept: bool = False
@@ -149,6 +153,9 @@ class CallRecord:
     thread: Thread | None = None
     progress: Progress | None = None
     agent: str = ""
+    replies: int = 0
+    spent: list[tuple[str, str, Usage]] | None = None
+    """Its own share of its turn's `spent`."""
     brief: str | None = None
     instructions: dict[str, str] | None = None
     transfers: tuple[tuple[str, str], ...] = ()
@@ -168,6 +175,20 @@ class CallRecord:
             case "done" | "limited" | "cancelled" as status:
                 return status
         return "failed"
+
+    @property
+    def next_message_id(self) -> str:
+        """Names the reply that its model writes next."""
+        return f"{self.path}#{self.replies + 1}"
+
+    def paths_for(self, reply: Reply) -> tuple[str, ...]:
+        """The paths of the calls in its model's next reply."""
+        counts, paths = dict(self.counts or ()), []
+        for call in reply.calls:
+            name = legal_name(call.name)
+            counts[name] = counts.get(name, 0) + 1
+            paths.append(f"{self.path}/{name}.{counts[name]}")
+        return tuple(paths)
 
     def nearest_thread(self) -> Thread:
         """Its own conversation, or else that of the agent above it."""
