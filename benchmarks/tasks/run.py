@@ -11,7 +11,7 @@ from pathlib import Path
 from retinue import Context, Hook, Outcome, Store
 from retinue.errors import LimitReached
 from retinue.evals import Case, Trial, read_cases, run_cases
-from retinue.evals.judging import Conduct
+from retinue.evals.judging import Transcript
 from retinue.messages import Reply, ToolCall
 from retinue.models import ModelRequest
 from retinue.models.base import new_call_id
@@ -29,7 +29,7 @@ _written: dict[str, tuple[str, bool]] = {}
 class Remembering(LocalModel):
     """Decoding is greedy, so a prompt that two variants share is answered once."""
 
-    def converse(self, request: ModelRequest, generate: steering.Generate) -> steering.Said:
+    def converse(self, request: ModelRequest, generate: steering.Generate) -> steering.Draft:
         def remembering(prompt: prompting.Prompt, shown: bool) -> tuple[str, bool]:
             if (key := repr(prompt)) not in _written:
                 _written[key] = generate(prompt, shown)
@@ -43,7 +43,7 @@ class Remembering(LocalModel):
 class Plain(Remembering):
     """One free pass, in the model's own notation for calls, parsed as a model server would."""
 
-    def speak(self, request: ModelRequest, generate: steering.Generate) -> steering.Said:
+    def speak(self, request: ModelRequest, generate: steering.Generate) -> steering.Draft:
         turns = prompting.transcript(request, "When no call is needed, answer in plain text.")
         text, cut = generate(prompting.Prompt(turns, None), True)
         try:
@@ -92,7 +92,7 @@ def project_for(team: Path, model: LocalModel, typed: bool) -> Project:
 
 async def repeats(trial: Trial, store: Store) -> int:
     """Effects that ran again, on the same tool, within a task."""
-    calls = Conduct(await store.events(trial.session)).calls
+    calls = Transcript(await store.events(trial.session)).calls
     counts = Counter(call.name for call in calls if call.kind == "effect")
     return counts.total() - len(counts)
 

@@ -392,5 +392,5 @@ class Resume(Struct, frozen=True, tag=True):
     """Go on with what has stalled."""
 
 
-Post = Send | Answer | Cancel | Resume
+Command = Send | Answer | Cancel | Resume
 """What anyone may put in a session's inbox."""

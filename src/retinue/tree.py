@@ -59,9 +59,9 @@ class Node:
     @property
     def request(self) -> Request | None:
         """What it is waiting on."""
-        askings = self._history.asked.get(self.path, {}).values()
+        requests = self._history.asked.get(self.path, {}).values()
         return next(
-            (one.request for one in askings if one.request.id in self._history.pending), None
+            (one.request for one in requests if one.request.id in self._history.pending), None
         )
 
     @property

@@ -16,7 +16,7 @@ from retinue.errors import ConfigError
 from retinue.evals import Case, Trial, find_cases, reports, run_cases
 from retinue.evals.recording import as_yaml, case_from
 from retinue.evals.trials import REPLAY
-from retinue.project import Launch, Project
+from retinue.project import LaunchOptions, Project
 from retinue.session.store import Store
 
 
@@ -32,7 +32,7 @@ def evaluate(options: Namespace) -> int:
     paths = [os.path.abspath(path) for path in options.paths]
     junit = options.junit and Path(options.junit).absolute()
     _write(junit, "")  # Before anything is spent.
-    launch = Launch(options.folder or ".", trust=options.trust, limits=limit_flags(options))
+    launch = LaunchOptions(options.folder or ".", trust=options.trust, limits=limit_flags(options))
     with output_reserved():
         project = enter_project(launch, may_ask=not options.json)
         cases = _chosen(project, paths, options)

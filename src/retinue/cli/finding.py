@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from retinue.errors import ConfigError
 from retinue.journal import SessionInfo
-from retinue.project import Launch, Project
+from retinue.project import LaunchOptions, Project
 
 
-def relocated(info: SessionInfo, options: Namespace, *, new_turn: bool) -> Launch:
+def relocated(info: SessionInfo, options: Namespace, *, new_turn: bool) -> LaunchOptions:
     """A session's launch, in the folder of -C, else its own, else its team's working directory."""
-    launch = Launch.of(info)
+    launch = LaunchOptions.of(info)
     is_gone = not os.path.isdir(launch.folder)
     if options.folder or not is_gone:
         project = Project(options.folder or launch.folder, trust=options.trust)

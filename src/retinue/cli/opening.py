@@ -13,7 +13,7 @@ from retinue.cli.finding import check_folder, relocated
 from retinue.cli.terminal import ask, at_terminal
 from retinue.errors import ConfigError, UnknownSession
 from retinue.journal import SessionInfo
-from retinue.project import Launch, Project
+from retinue.project import LaunchOptions, Project
 from retinue.project.launch import as_given
 from retinue.project.trust import remember_trust
 from retinue.runtime.agent import Agent
@@ -24,7 +24,7 @@ from retinue.session.session import Session
 from retinue.session.store import Store
 
 
-def launch_from_flags(options: Namespace, store: Store) -> Launch:
+def launch_from_flags(options: Namespace, store: Store) -> LaunchOptions:
     """A session that is continued keeps what it was started with, but for the flags given."""
     try:
         info = asyncio.run(store.info(options.session)) if options.session else None
@@ -33,7 +33,7 @@ def launch_from_flags(options: Namespace, store: Store) -> Launch:
     if info:
         launch = relocated(info, options, new_turn=True)
     else:
-        launch = Launch(as_given(options.folder or "."), trust=options.trust)
+        launch = LaunchOptions(as_given(options.folder or "."), trust=options.trust)
     return replace(
         launch,
         agent=options.agent or launch.agent,
@@ -54,8 +54,8 @@ def cluster_flags(options: Namespace) -> Cluster | None:
     return Cluster(options.queue, options.temporal, options.namespace) if options.queue else None
 
 
-def stored_launch(options: Namespace, info: SessionInfo) -> Launch:
-    launch = Launch.of(info)
+def stored_launch(options: Namespace, info: SessionInfo) -> LaunchOptions:
+    launch = LaunchOptions.of(info)
     if launch.cluster:  # Its workers have the folder.
         check_folder(info, options)
     else:
@@ -76,7 +76,7 @@ def limit_flags(options: Namespace) -> dict[str, Any]:
     return limits
 
 
-def open_project(launch: Launch, *, may_ask: bool) -> Project:
+def open_project(launch: LaunchOptions, *, may_ask: bool) -> Project:
     project = Project.reopen(launch)
     if may_ask and not project.trusted and project.files and project.ignored:
         listed = "".join(f"  {item}\n" for item in project.ignored[:10])
@@ -91,24 +91,26 @@ def open_project(launch: Launch, *, may_ask: bool) -> Project:
 
 
 def open_session(
-    launch: Launch, session: str | None, store: Store, *, may_ask: bool = False
+    launch: LaunchOptions, session: str | None, store: Store, *, may_ask: bool = False
 ) -> Session[Any]:
     return session_in(enter_project(launch, may_ask=may_ask), launch, session, store)
 
 
 def without_agent(info: SessionInfo, store: Store) -> Session[Any]:
     """Enough to cancel it, or to follow it on a pool, where its folder is not at hand."""
-    cluster = Launch.of(info).cluster if info.origin else None
+    cluster = LaunchOptions.of(info).cluster if info.origin else None
     return Session(Agent(info.agent), id=info.id, store=store, cluster=cluster)
 
 
-def enter_project(launch: Launch, *, may_ask: bool) -> Project:
+def enter_project(launch: LaunchOptions, *, may_ask: bool) -> Project:
     project = open_project(launch, may_ask=may_ask and at_terminal())
     os.chdir(project.folder)  # Tools then see the same folder, whichever command runs them.
     return project
 
 
-def session_in(project: Project, launch: Launch, session: str | None, store: Store) -> Session[Any]:
+def session_in(
+    project: Project, launch: LaunchOptions, session: str | None, store: Store
+) -> Session[Any]:
     return project.session(
         id=session,
         store=store,

@@ -7,7 +7,7 @@ from argparse import Namespace
 from retinue.cli.listener import bind
 from retinue.cli.opening import launch_from_flags
 from retinue.cli.terminal import output_reserved
-from retinue.project import Launch, Project
+from retinue.project import LaunchOptions, Project
 from retinue.session.store import Store
 
 
@@ -40,7 +40,7 @@ def serve(options: Namespace) -> int:
     return 0
 
 
-def _open(options: Namespace) -> tuple[Project, Launch, Store]:
+def _open(options: Namespace) -> tuple[Project, LaunchOptions, Store]:
     store, options.session = Store(options.store), None
     launch = launch_from_flags(options, store)
     project = Project.reopen(launch)

@@ -20,7 +20,7 @@ from retinue.cli.terminal import ask, at_terminal, complain, output_reserved, pr
 from retinue.errors import ConfigError, RequestError, UnknownSession
 from retinue.events import Request
 from retinue.messages import Json, as_text, json_object
-from retinue.project import Launch
+from retinue.project import LaunchOptions
 from retinue.session.pages import recent_events
 from retinue.session.result import Result
 from retinue.session.session import Session
@@ -100,7 +100,7 @@ def _go_on(options: Namespace, action: Action) -> int:
 
 
 def _carry_out(
-    options: Namespace, launch: Launch, opener: Callable[[], Session[Any]], action: Action
+    options: Namespace, launch: LaunchOptions, opener: Callable[[], Session[Any]], action: Action
 ) -> int:
     interactive = at_terminal() and not options.json
     with output_reserved():

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, overload
 
-from retinue.delegation.registry import Assignment
+from retinue.delegation.registry import TaskCall
 from retinue.errors import CallFailed, ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import Json, as_text, json_object
@@ -105,7 +105,7 @@ async def call_for_outcome(
     if prompt is not None:
         if arguments or not isinstance(tool, Agent):
             raise TypeError("Give an agent one prompt, or give named arguments.")
-        tool, arguments = Assignment(tool), {"prompt": prompt}
+        tool, arguments = TaskCall(tool), {"prompt": prompt}
     arguments = to_json(arguments)
     frame.save_flow_state()
     record = await place_call(frame, tool, arguments)

@@ -34,7 +34,7 @@ class SubAgent(Protocol):
 
 
 @dataclass(frozen=True)
-class Entry:
+class LazyAgent:
     """A sub-agent that is built only when it is used."""
 
     name: str
@@ -43,7 +43,7 @@ class Entry:
     background: bool = False
 
 
-class Assignment(Delegating):
+class TaskCall(Delegating):
     """A sub-agent as a tool that takes a prompt, whatever inputs it has of its own."""
 
     def __init__(self, assignee: Agent[Any] | SubAgent, relayed: bool = False) -> None:
@@ -73,7 +73,7 @@ class Assignment(Delegating):
         if values["model"]:
             agent = copy(agent)
             agent.model = values["model"]
-        return await agent.take_turn(frame, values["prompt"], frame.depth + (agent.kind == "agent"))
+        return await agent.work_on(frame, values["prompt"], frame.depth + (agent.kind == "agent"))
 
 
 @cache

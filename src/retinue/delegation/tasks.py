@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from retinue.delegation.registry import Assignment, Entry, SubAgent
+from retinue.delegation.registry import LazyAgent, SubAgent, TaskCall
 from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.runtime.agent import Agent
@@ -33,14 +33,14 @@ class Tasks(Toolset):
 
     name = "Task"
 
-    def __init__(self, agents: Iterable[Agent[Any] | SubAgent | Entry] = ()) -> None:
-        self.entries: dict[str, Entry] = {}
+    def __init__(self, agents: Iterable[Agent[Any] | SubAgent | LazyAgent] = ()) -> None:
+        self.entries: dict[str, LazyAgent] = {}
         for agent in agents:
             if agent.name in self.entries:
                 raise ConfigError(f"Two sub-agents are named {agent.name!r}. Rename one.")
-            self.entries[agent.name] = agent if isinstance(agent, Entry) else _entry(agent)
+            self.entries[agent.name] = agent if isinstance(agent, LazyAgent) else _entry(agent)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[LazyAgent]:
         return iter(self.entries.values())
 
     def narrowed(self, specifiers: Sequence[str]) -> Self:
@@ -75,7 +75,7 @@ class Tasks(Toolset):
         return tools
 
     def task_tool(self, name: str) -> Tool | None:
-        return Assignment(self.entries[name].get(), relayed=True) if name in self.entries else None
+        return TaskCall(self.entries[name].get(), relayed=True) if name in self.entries else None
 
     async def _start(
         self,
@@ -100,7 +100,7 @@ class Tasks(Toolset):
                 f"There is no agent {subagent_type}. {choices(subagent_type, self.entries)}"
             )
         entry = self.entries[subagent_type]
-        tool = Assignment(entry.get(), relayed=True)
+        tool = TaskCall(entry.get(), relayed=True)
         if not frame.record.made and model and not frame.run.setup.models.may_choose(model):
             raise ToolError(
                 f"{model} is not a model that the user chose. Use haiku, sonnet or opus."
@@ -133,8 +133,8 @@ class Tasks(Toolset):
         return Index(Document(entry.name, entry.description, "", "") for entry in self)
 
 
-def _entry(agent: Agent[Any] | SubAgent) -> Entry:
-    return Entry(agent.name, agent.description, lambda: agent)
+def _entry(agent: Agent[Any] | SubAgent) -> LazyAgent:
+    return LazyAgent(agent.name, agent.description, lambda: agent)
 
 
 async def _task_to_resume(frame: Frame, task_id: str, agent: str) -> CallRecord:

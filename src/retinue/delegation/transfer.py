@@ -29,7 +29,7 @@ TOOL = "transfer_to_agent"
 
 
 @dataclass
-class Cast:
+class TransferGraph:
     """Every agent that a coordinator's conversation can reach."""
 
     agents: dict[str, Agent[Any]] = field(default_factory=dict)
@@ -37,8 +37,8 @@ class Cast:
     _speakers: dict[str, Agent[Any]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, coordinator: Agent[Any]) -> Cast:
-        known: Cast | None = vars(coordinator).get("_cast")
+    def of(cls, coordinator: Agent[Any]) -> TransferGraph:
+        known: TransferGraph | None = vars(coordinator).get("_cast")
         if known and known.agents[coordinator.name] is coordinator:
             return known
         cast, queue = cls({coordinator.name: coordinator}), [coordinator]
@@ -126,7 +126,7 @@ class _Transfer(Delegating):
         return Outcome(f"Handed to {values['agent_name']}.", speaker=values["agent_name"])
 
 
-class Floor(Hook):
+class TransferLoop(Hook):
     """The outermost turn hook. It gives the floor to one speaker after another."""
 
     may_hand_over = False
@@ -137,7 +137,7 @@ class Floor(Hook):
         if not coordinator.transfers or frame.speakers:
             return await proceed(frame, prompt)
         assert isinstance(coordinator, Agent)
-        cast = Cast.of(coordinator)
+        cast = TransferGraph.of(coordinator)
         frame.speakers = cast.agents.keys()
         every = (hook for agent in cast.agents.values() for hook in agent.hooks)
         common = frame.hooks = frame.hooks.plus([hook for hook in every if hook.follows_thread])
@@ -150,7 +150,7 @@ class Floor(Hook):
         while True:
             speaker = cast.speaker(name if name in cast.agents else coordinator.name)
             frame.hooks = common.plus(cast.hooks_above(speaker.name, _holders(record.transfers)))
-            outcome = await speaker.take_turn(frame, prompt, frame.depth)
+            outcome = await speaker.work_on(frame, prompt, frame.depth)
             name = outcome.speaker
             if not name and speaker.after_turn == "report" and outcome.status == "done":
                 name = "".join(_holders(record.transfers)[-2:-1])
@@ -168,7 +168,7 @@ class Floor(Hook):
             frame.run.record(Transferred(speaker.name, name, path=frame.path))
 
 
-def _restart_others(frame: Frame, cast: Cast, speaker: str) -> None:
+def _restart_others(frame: Frame, cast: TransferGraph, speaker: str) -> None:
     """An earlier speaker's background calls go on under its own hooks, whoever has the floor."""
     transfers = frame.record.transfers
     starters = {task.starter for task in frame.run.history.tasks_of(frame.record)}
@@ -198,7 +198,7 @@ class _HandedOver(BaseException):
     """No `Exception`, so that hooks which handle errors let it by."""
 
 
-class Speaking(Hook):
+class TransferView(Hook):
     """Ends a speaker's part once it has handed over, and tells it what the others did as data."""
 
     may_hand_over = False

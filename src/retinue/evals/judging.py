@@ -11,7 +11,7 @@ from retinue.skills.active import ACTIVE
 from retinue.tree import CallTree, Node
 
 
-class Conduct:
+class Transcript:
     """What a session did."""
 
     def __init__(self, events: list[Event]) -> None:
@@ -51,7 +51,7 @@ class Conduct:
 
 
 def failures(
-    expect: Expect, did: Conduct, effects: list[tuple[str, Json]], root: Path
+    expect: Expect, did: Transcript, effects: list[tuple[str, Json]], root: Path
 ) -> list[str]:
     """A sentence for each expectation that does not hold."""
     found, used = [], ", ".join(did.used) or "none"
@@ -106,5 +106,5 @@ JUDGE = Agent(
 )
 
 
-def brief_for_judge(rubric: str, did: Conduct) -> str:
+def brief_for_judge(rubric: str, did: Transcript) -> str:
     return f"{wrapped('transcript', '', did.transcript())}\n\nThe rubric: {rubric}"

@@ -5,7 +5,7 @@ import yaml
 
 from retinue.errors import ConfigError
 from retinue.evals.cases import Calls, Case, Expect, Fake, Pattern, Step
-from retinue.evals.judging import Conduct
+from retinue.evals.judging import Transcript
 from retinue.events import Answered, Asked, Event, ModelReplied, SlotSet
 from retinue.journal import SessionInfo
 from retinue.messages import json_object
@@ -21,7 +21,7 @@ def case_from(info: SessionInfo, events: list[Event]) -> Case:
         raise ConfigError(
             f"Session {info.id} is {info.status}. Only one that is done makes a case."
         )
-    did = Conduct(events)
+    did = Transcript(events)
     case = Case(
         name=info.title,
         agent=info.origin.get("agent") if info.origin else info.agent,

@@ -9,7 +9,7 @@ from retinue.evals.cases import Case, Fake, Step
 from retinue.events import Outcome, Request
 from retinue.messages import Json, Reply, ToolCall, Usage, as_text
 from retinue.models import Model, ModelRequest, Sink
-from retinue.permissions.governed import Governed
+from retinue.permissions.governed import DeclaresAccess
 from retinue.runtime.context import Context
 from retinue.runtime.extension import Call, Hook, NextCall, NextRequest, Tool
 from retinue.runtime.frame import frame_of
@@ -64,7 +64,7 @@ def _changes(tool: Tool) -> bool:
 
 def _leaves_workspace(ctx: Context, call: Call) -> bool:
     """To name Write is to let it work in the scratch folder, not wherever a model may point it."""
-    accesses = call.tool.accesses(ctx, call.values) if isinstance(call.tool, Governed) else ()
+    accesses = call.tool.accesses(ctx, call.values) if isinstance(call.tool, DeclaresAccess) else ()
     return any(access.kind == "edit" and not access.inside for access in accesses)
 
 

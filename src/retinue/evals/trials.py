@@ -11,7 +11,7 @@ from typing import Any
 
 from retinue.errors import ConfigError, InvalidAnswer
 from retinue.evals.cases import Case
-from retinue.evals.judging import JUDGE, Conduct, brief_for_judge, failures
+from retinue.evals.judging import JUDGE, Transcript, brief_for_judge, failures
 from retinue.evals.names import check_names
 from retinue.evals.stage import Recorded, Replay, Stage
 from retinue.messages import Usage
@@ -135,7 +135,7 @@ class _Runner:
             trial.failures += await _converse(session, case, stage)
             trial.seconds = time.monotonic() - started
             end_leftovers(session.id)
-            did = Conduct(await session.events())
+            did = Transcript(await session.events())
             trial.failures += failures(case.expect, did, list(stage.effects.values()), root)
         trial.failures += [f"{path} went past its recording." for path in replay.overrun]
         trial.used, trial.cost = did.used, did.cost()
@@ -144,7 +144,7 @@ class _Runner:
             trial.failures += await self._judge(case.expect.rubric, did, session)
         return trial
 
-    async def _judge(self, rubric: str, did: Conduct, judged: Session[Any]) -> list[str]:
+    async def _judge(self, rubric: str, did: Transcript, judged: Session[Any]) -> list[str]:
         model, aliases = self.judge or judged.model, self.project.aliases
         session = Session(JUDGE, model=model, models=aliases, store=":memory:")
         result = await session.send(brief_for_judge(rubric, did))

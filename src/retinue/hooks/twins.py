@@ -127,10 +127,10 @@ def unknown_twins(frame: Frame, call: Call) -> list[CallRecord]:
 
 def _identities(frame: Frame, tool: Tool, record: CallRecord) -> set[str]:
     """Of a call's arguments as they were written, as they were shown, and as they were run."""
-    askings = frame.run.history.asked.get(record.path, {}).values()
-    key = record, tool, len(askings) + record.starts
+    requests = frame.run.history.asked.get(record.path, {}).values()
+    key = record, tool, len(requests) + record.starts
     if key not in frame.run.identities:
-        shown = (one.request.arguments for one in askings if one.request.kind == "approval")
+        shown = (one.request.arguments for one in requests if one.request.kind == "approval")
         spellings = [
             one for one in (record.arguments, *shown, record.started_with) if one is not None
         ]

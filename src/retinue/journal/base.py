@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from retinue.errors import StoreError, UnknownSession
-from retinue.events import Event, Post, Send, Status
+from retinue.events import Command, Event, Send, Status
 from retinue.journal.blobs import Blobs
 from retinue.journal.codec import Cursor, damaged, decode_leniently
 from retinue.messages import Json
@@ -22,9 +22,9 @@ UNFINISHED: tuple[StoredStatus, ...] = ("running", "interrupted", "queued")
 TITLE = 200
 ALL = 2**31
 """A limit that no session reaches."""
-Hearer = Callable[[Event | None], None]
+Watcher = Callable[[Event | None], None]
 """Called when a session has changed, with a delta if there is one."""
-Mail = list[tuple[int, Post]]
+Inbox = list[tuple[int, Command]]
 """Posts from an inbox, each with its rising number."""
 
 
@@ -76,7 +76,7 @@ class SessionInfo(Profile, frozen=True, kw_only=True):
         return Profile(self.agent, self.owner, self.metadata, self.origin)
 
 
-def renews_origin(profile: Profile, post: Post | None, is_held: bool) -> bool:
+def renews_origin(profile: Profile, post: Command | None, is_held: bool) -> bool:
     """Whether the stored origin is brought up to date, as it must be once its folder has moved."""
     if isinstance(post, Send):
         return bool(profile.origin)
@@ -96,7 +96,7 @@ def decode_info(
     )
 
 
-class Grant(Struct, frozen=True, gc=False):
+class Holding(Struct, frozen=True, gc=False):
     """Names one holding of a session's lease."""
 
     key: int
@@ -130,7 +130,7 @@ class Write(Struct):
     """One session's share of a group commit."""
 
     session: str
-    grant: Grant
+    holding: Holding
     first: int
     """The sequence number of the first body."""
     bodies: list[bytes]
@@ -157,29 +157,29 @@ class Journal(ABC):
 
     @abstractmethod
     async def acquire(
-        self, session: str, profile: Profile, after: Cursor, post: Post | None
-    ) -> tuple[Grant | None, list[Event], Mail]:
+        self, session: str, profile: Profile, after: Cursor, post: Command | None
+    ) -> tuple[Holding | None, list[Event], Inbox]:
         """Take the lease if it is free, else put `post` in the inbox; and read after a cursor.
 
         Only a `Send` creates a session.
         """
 
     @abstractmethod
-    async def write(self, writes: Sequence[Write], sync: bool) -> list[Mail | None]:
+    async def write(self, writes: Sequence[Write], sync: bool) -> list[Inbox | None]:
         """Store the writes in one transaction; with `sync`, safe from a power cut.
 
         Each gets None if its epoch is stale, else the posts that stopped its release.
         """
 
     @abstractmethod
-    async def inbox(self, grants: Sequence[Grant]) -> dict[int, Mail]:
+    async def inbox(self, holdings: Sequence[Holding]) -> dict[int, Inbox]:
         """The waiting posts of these sessions, by key. Their holder calls it again and again."""
 
     @abstractmethod
-    def forget(self, grant: Grant) -> None:
+    def forget(self, holding: Holding) -> None:
         """This process no longer uses the lease, whether or not it could store that."""
 
-    def watch(self, session: str, hear: Hearer) -> AbstractContextManager[None]:
+    def watch(self, session: str, hear: Watcher) -> AbstractContextManager[None]:
         return nullcontext()
 
     @abstractmethod
@@ -198,7 +198,7 @@ class Journal(ABC):
     async def blobs(self, session: str, digests: Collection[str]) -> Blobs: ...
 
     @abstractmethod
-    async def posts(self, session: str) -> list[Post]:
+    async def posts(self, session: str) -> list[Command]:
         """What waits in a session's inbox, the oldest first."""
 
     @abstractmethod
@@ -212,7 +212,7 @@ class Journal(ABC):
 
     @abstractmethod
     async def restore(
-        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Post]
+        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Command]
     ) -> bool:
         """Add a whole session from another store, unless its id is taken."""
 

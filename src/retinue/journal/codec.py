@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from retinue.errors import StoreError, ToolError, UnknownSession
-from retinue.events import Asked, Event, Post, StoredEvent
+from retinue.events import Asked, Command, Event, StoredEvent
 from retinue.journal.blobs import LARGE_MEDIA, Blobs, detached, parts_of
 from retinue.journal.format1 import upgraded
 from retinue.messages import MAX_DEPTH, as_text, is_too_deep
@@ -98,8 +98,8 @@ def decode_events(session: str, bodies: Sequence[bytes], after: Cursor, least: i
     return events
 
 
-def decode_post(body: bytes) -> Post:
-    post: Post = decode_leniently(body, Post)
+def decode_post(body: bytes) -> Command:
+    post: Command = decode_leniently(body, Command)
     return post
 
 

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from retinue.errors import LeaseLost, StoreError
-from retinue.events import Event, Post
-from retinue.journal.base import Grant, Journal, Mail, Profile, Snapshot, StoredStatus, Write
+from retinue.events import Command, Event
+from retinue.journal.base import Holding, Inbox, Journal, Profile, Snapshot, StoredStatus, Write
 from retinue.journal.codec import Cursor, round_trip
 
 TICK = 0.05
@@ -15,15 +15,15 @@ _writers: dict[tuple[Journal, asyncio.AbstractEventLoop], _Writer] = {}
 
 
 async def acquire(
-    journal: Journal, session: str, profile: Profile, after: Cursor, post: Post | None
+    journal: Journal, session: str, profile: Profile, after: Cursor, post: Command | None
 ) -> tuple[Lease | None, list[Event]]:
     """The lease, or None with `post` left for its holder; and the events after a cursor."""
-    grant, events, mail = await journal.acquire(session, profile, after, post)
-    if grant is None:
+    holding, events, mail = await journal.acquire(session, profile, after, post)
+    if holding is None:
         return None, events
     place = (journal, asyncio.get_running_loop())
     writer = _writers.get(place) or _writers.setdefault(place, _Writer(*place))
-    lease = writer.leases[grant] = Lease(writer, session, grant, after.seq + len(events))
+    lease = writer.leases[holding] = Lease(writer, session, holding, after.seq + len(events))
     lease.receive(mail)
     return lease, events
 
@@ -31,14 +31,14 @@ async def acquire(
 class Lease:
     """The right to write one session."""
 
-    def __init__(self, writer: _Writer, session: str, grant: Grant, length: int) -> None:
-        self._writer, self.session, self.grant = writer, session, grant
+    def __init__(self, writer: _Writer, session: str, holding: Holding, length: int) -> None:
+        self._writer, self.session, self.holding = writer, session, holding
         self.journal = writer.journal
         self.length = self.committed = length
         self.held = True
         self.may_lapse = writer.journal.spans_machines
         self.error: StoreError | None = None
-        self.mail: list[Post] = []
+        self.mail: list[Command] = []
         self.on_change: Callable[[], None] = lambda: None
         """Called when mail comes or the lease breaks."""
         self._read = self._taken = 0
@@ -83,14 +83,14 @@ class Lease:
             raise self.error
         return not self.held
 
-    def receive(self, mail: Mail) -> None:
+    def receive(self, mail: Inbox) -> None:
         for number, post in mail:
             if number > self._read:
                 self._read = number
                 self.mail.append(post)
                 self.on_change()
 
-    def take_mail(self) -> list[Post]:
+    def take_mail(self) -> list[Command]:
         """The caller must append what the posts cause before it awaits anything."""
         mail, self.mail = self.mail, []
         self._next_write().taken = self._taken = self._read
@@ -102,7 +102,9 @@ class Lease:
     def _next_write(self) -> Write:
         writes = self._writer.writes
         if (write := writes.get(self)) is None:
-            write = writes[self] = Write(self.session, self.grant, self.length + 1, [], self._taken)
+            write = writes[self] = Write(
+                self.session, self.holding, self.length + 1, [], self._taken
+            )
         return write
 
 
@@ -111,7 +113,7 @@ class _Writer:
 
     def __init__(self, journal: Journal, loop: asyncio.AbstractEventLoop) -> None:
         self.journal, self._loop = journal, loop
-        self.leases: dict[Grant, Lease] = {}
+        self.leases: dict[Holding, Lease] = {}
         self.writes: dict[Lease, Write] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self._sync = self._due = False
@@ -179,12 +181,12 @@ class _Writer:
         except StoreError:
             return  # The next commit reports a store that stays broken.
         if inbox:
-            for grant, lease in self.leases.items():
-                lease.receive(inbox.get(grant.key, []))
+            for holding, lease in self.leases.items():
+                lease.receive(inbox.get(holding.key, []))
 
     def _drop(self, lease: Lease, error: StoreError | None) -> None:
-        del self.leases[lease.grant]
-        self.journal.forget(lease.grant)
+        del self.leases[lease.holding]
+        self.journal.forget(lease.holding)
         lease.held, lease.error = False, error
         if error:
             lease.on_change()

@@ -13,7 +13,7 @@ from retinue.hooks.twins import claim, unknown_twins
 from retinue.messages import Reply, as_text, well_formed
 from retinue.models import ModelRequest
 from retinue.permissions.delegates import Delegating
-from retinue.permissions.governed import Governed
+from retinue.permissions.governed import DeclaresAccess
 from retinue.permissions.policy import ALLOW, Policy, Verdict, strictest
 from retinue.permissions.rules import Access, path_specifier
 from retinue.runtime.calls import outcome_by_word
@@ -41,7 +41,7 @@ class Approval(Hook):
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
         frame = frame_of(ctx)
         tool, policy = call.tool, Policy.at(frame)
-        governed = tool if isinstance(tool, Governed) else None
+        governed = tool if isinstance(tool, DeclaresAccess) else None
         # A request that was opened stays binding, even if nothing would ask for one now.
         asked = frame.has_requested("approval")
         is_doubtful = frame.has_requested("unknown-outcome", AGAIN) or (
@@ -81,7 +81,9 @@ class Approval(Hook):
 
 
 def _accesses(frame: Frame, call: Call) -> Sequence[Access]:
-    return call.tool.accesses(frame, call.values) if isinstance(call.tool, Governed) else _FREE
+    return (
+        call.tool.accesses(frame, call.values) if isinstance(call.tool, DeclaresAccess) else _FREE
+    )
 
 
 def _was_asked_above(frame: Frame, call: Call) -> bool:
@@ -106,7 +108,7 @@ def _grant(frame: Frame, call: Call, unsettled: Sequence[Access]) -> tuple[str, 
 
 def _judge(frame: Frame, call: Call, access: Access) -> Verdict:
     tool = call.tool
-    confined = tool.confined_to if isinstance(tool, Governed) else ()
+    confined = tool.confined_to if isinstance(tool, DeclaresAccess) else ()
     if confined and not any(rule.matches(call, tool.name, access) for rule in confined):
         return Verdict("deny", f"You may use only {', '.join(rule.text for rule in confined)}.")
     return Policy.at(frame).judge(frame, call, tool.name, access)

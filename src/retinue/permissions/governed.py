@@ -9,13 +9,13 @@ from retinue.runtime.context import Context
 from retinue.runtime.extension import Hook, Tool
 
 
-class Rooted(Hook):
+class HasRoot(Hook):
     """Tells tools from outside a workspace to which folder path rules are relative."""
 
     root: str
 
 
-class Governed(Tool):
+class DeclaresAccess(Tool):
     confined_to: Sequence[Rule] = ()
     """If set, each access must match one of these, as `Bash(git diff:*)` in a tool list asks."""
 

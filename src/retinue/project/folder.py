@@ -19,7 +19,7 @@ from retinue.journal import SessionInfo
 from retinue.messages import Json
 from retinue.project import trust as trusting
 from retinue.project.claude import ClaudeSettings
-from retinue.project.launch import Launch, as_given, is_same_folder
+from retinue.project.launch import LaunchOptions, as_given, is_same_folder
 from retinue.project.modules import Code, declared_names, default_modules, load_code
 from retinue.project.remotes import servers_in, servers_of_plugin
 from retinue.project.settings import (
@@ -67,7 +67,7 @@ class Folder:
             self.settings = trusting.restrict(
                 own, self.base, self._chain[-1], ceiling, self.ignored
             )
-        self.launch = replace(Launch(given, **flags), trust=self.trusted, name=self.name)
+        self.launch = replace(LaunchOptions(given, **flags), trust=self.trusted, name=self.name)
         self.claude = ClaudeSettings(self.base, self.trusted, self.ignored)
         self.limits = Limits(**self.user.limits | self.settings.limits | self.launch.limits)
         self.aliases = self.user.models | self.settings.models

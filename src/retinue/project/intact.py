@@ -73,7 +73,7 @@ def _begun_calls(frame: Frame, record: CallRecord) -> Iterator[CallRecord]:
 def _is_denied(frame: Frame, call: CallRecord) -> bool:
     """Whether the operator has just turned down all that it waited for."""
     history = frame.run.history
-    fresh = (history.askings[request] for request in frame.run.untaken)
+    fresh = (history.requests[request] for request in frame.run.untaken)
     verdicts = {
         asking.answer.verdict
         for asking in fresh

@@ -14,7 +14,7 @@ from retinue.permissions import Mode
 from retinue.session.pool import Cluster
 
 
-class Launch(Struct, frozen=True, omit_defaults=True):
+class LaunchOptions(Struct, frozen=True, omit_defaults=True):
     """What a session stores, so that its id is enough to rebuild its agent."""
 
     folder: str

@@ -17,7 +17,7 @@ from retinue.journal import SessionInfo
 from retinue.permissions import Mode, Permissions
 from retinue.project.folder import Folder
 from retinue.project.intact import Intact
-from retinue.project.launch import Launch
+from retinue.project.launch import LaunchOptions
 from retinue.project.remotes import start_servers
 from retinue.project.settings import (
     Rules,
@@ -41,7 +41,7 @@ class Project(Folder):
 
     Args:
         trust: Let the folder run its code and widen settings. Without it, only what narrows counts.
-        flags: The other fields of `Launch`, which come over the settings: `limits`, `allow`,
+        flags: The other fields of `LaunchOptions`, which come over the settings: `limits`, `allow`,
             `deny`, `mode`, `sandbox`, `cluster`.
     """
 
@@ -53,7 +53,7 @@ class Project(Folder):
         self._variants: dict[bytes, Project] = {}
 
     @classmethod
-    def reopen(cls, launch: Launch) -> Self:
+    def reopen(cls, launch: LaunchOptions) -> Self:
         return cls(**asdict(launch))
 
     @cached_property
@@ -81,7 +81,7 @@ class Project(Folder):
         other.team = other._build_team()
         return other
 
-    def _under(self, launch: Launch) -> Self:
+    def _under(self, launch: LaunchOptions) -> Self:
         """The same files, code and servers, under other flags."""
         other = self.reopen(replace(launch, folder=self.folder))  # A link may have moved on.
         other.launch = replace(other.launch, folder=self.launch.folder)
@@ -175,7 +175,7 @@ class Project(Folder):
 
     def resume(self, info: SessionInfo, store: Store) -> Session[Any]:
         """A stored session, under the flags that it was started with, on this folder's files."""
-        launch = Launch.of(info) if info.origin else replace(self.launch, agent=info.agent)
+        launch = LaunchOptions.of(info) if info.origin else replace(self.launch, agent=info.agent)
         if launch.cluster or self.cluster:  # Whether its sender trusted a folder is no matter here.
             launch = replace(launch, trust=self.trusted)
         own, flags = _flags(self.launch), _flags(launch)
@@ -194,7 +194,7 @@ class Project(Folder):
         )
 
 
-def _flags(launch: Launch) -> bytes:
+def _flags(launch: LaunchOptions) -> bytes:
     """What of a launch changes the project itself."""
     same: Any = dict.fromkeys(("folder", "name", "agent", "model", "chosen_model", "cluster"))
     return msgspec.json.encode(replace(launch, **same))

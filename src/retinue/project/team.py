@@ -13,7 +13,7 @@ from retinue.definitions import Definition
 from retinue.definitions.discovery import Finder, locate, warn_of_unusable
 from retinue.definitions.reader import read_body
 from retinue.delegation import patterns
-from retinue.delegation.registry import Entry, SubAgent
+from retinue.delegation.registry import LazyAgent, SubAgent
 from retinue.delegation.tasks import Tasks
 from retinue.errors import ConfigError
 from retinue.project.modules import Code
@@ -82,7 +82,7 @@ class Team:
             [*([workspace] if workspace else []), self.skills, *served, *code.tools]
         )
         entries: dict[str, Any] = {
-            name: Entry(
+            name: LazyAgent(
                 name, file.description or "", partial(self.build, file), file.flag("background")
             )
             for name, file in self.agent_files.items()

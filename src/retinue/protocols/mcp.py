@@ -12,7 +12,7 @@ import msgspec
 from retinue.errors import ConfigError, ToolError, needs
 from retinue.events import Answer, Outcome
 from retinue.messages import Json, Media, as_text, json_object, well_formed
-from retinue.permissions.governed import Governed
+from retinue.permissions.governed import DeclaresAccess
 from retinue.permissions.rules import Access
 from retinue.protocols.mcp_connection import Address, Connection, Question, reason_of, submit
 from retinue.protocols.variables import checked_headers
@@ -148,7 +148,7 @@ def _on_its_loop(work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
     return asyncio.wrap_future(submit(work))
 
 
-class _McpTool(Governed):
+class _McpTool(DeclaresAccess):
     """A flow, since the server may ask questions. Each exchange with it is an effect below."""
 
     kind, changes = "flow", True
@@ -307,7 +307,7 @@ def _outcome(contents: Sequence[Any], status: Any = "done") -> Outcome:
     return Outcome(well_formed("\n".join(texts)), status, media=tuple(media))
 
 
-class _Resources(Governed):
+class _Resources(DeclaresAccess):
     kind, read_only = "read", True
     shape = _Schema({"properties": {"uri": {"type": "string"}}})
 

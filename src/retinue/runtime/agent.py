@@ -122,7 +122,7 @@ class Agent[Output = str](Speaker):
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         frame = frame_of(ctx)
-        return await self.take_turn(frame, self.brief(values), frame.depth + (self.kind == "agent"))
+        return await self.work_on(frame, self.brief(values), frame.depth + (self.kind == "agent"))
 
     def brief(self, values: Any) -> str:
         """A caller's arguments as the message that starts the thread."""
@@ -135,7 +135,7 @@ class Agent[Output = str](Speaker):
             if value is not None
         )
 
-    async def take_turn(self, caller: Frame, prompt: str, depth: int) -> Outcome:
+    async def work_on(self, caller: Frame, prompt: str, depth: int) -> Outcome:
         setup = caller.run.setup
         frame = caller.child(caller.record)
         try:
@@ -186,7 +186,7 @@ class Agent[Output = str](Speaker):
                 return outcome
 
 
-async def speak(ctx: Context, prompt: str) -> Outcome:
+async def run_agent(ctx: Context, prompt: str) -> Outcome:
     """The innermost turn hook."""
     frame = frame_of(ctx)
     record, progress = frame.record, frame.progress

@@ -41,7 +41,7 @@ def check_taken(history: History, answer: Answer) -> None:
     """Raise if this answer was rejected, or lost a race with another."""
     if reason := history.rejections.get(answer.token):
         raise InvalidAnswer(f"{reason} Request {answer.request} is still open.")
-    asking = history.askings.get(answer.request)
+    asking = history.requests.get(answer.request)
     taken = asking.answer if asking else None
     if answer.request not in history.pending and (taken is None or taken.token != answer.token):
         raise AlreadyAnswered(f"Request {answer.request} was settled before this answer came.")

@@ -41,7 +41,7 @@ def restart(frame: Frame) -> None:
     """Start the calls that `ctx.agent` left in the background, and that are not running here."""
     history = frame.run.history
     for task in history.tasks_of(frame.record):
-        is_idle = task not in frame.run.strands and task not in history.stalls
+        is_idle = task not in frame.run.groups and task not in history.stalls
         if is_idle and task.starter == frame.agent.name:
             spawn(frame, task, _call_of(frame, task))
 
@@ -50,7 +50,7 @@ def stop_orphans(frame: Frame) -> None:
     """End those that no agent has restarted."""
     history = frame.run.history
     for task in history.tasks_of(frame.record):
-        if task not in frame.run.strands and task not in history.stalls:
+        if task not in frame.run.groups and task not in history.stalls:
             frame.run.stop(task, f"{task.starter}, which started it, is gone")
 
 

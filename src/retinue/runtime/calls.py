@@ -33,7 +33,7 @@ async def enter(parent: Frame, record: CallRecord, call: Call) -> Outcome:
 def spawn(parent: Frame, record: CallRecord, call: Call) -> None:
     """Run a background call, unless it is running. It inherits all that `parent` is bound by."""
     run = parent.run
-    if record.outcome is None and record not in run.strands:
+    if record.outcome is None and record not in run.groups:
         run.start(record, lambda own: _enter(Frame(run, own, record, parent.agent, parent), call))
 
 
@@ -122,7 +122,7 @@ def outcome_by_word(frame: Frame, tool: Tool, answer: Answer) -> Outcome | None:
     return None
 
 
-async def execute(ctx: Context, call: Call) -> Outcome:
+async def run_tool(ctx: Context, call: Call) -> Outcome:
     """The innermost tool hook: store the call as started, then run its body."""
     frame = frame_of(ctx)
     record, tool, run = frame.record, call.tool, frame.run

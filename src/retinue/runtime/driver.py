@@ -11,8 +11,8 @@ from retinue.events import (
     Answer,
     Answered,
     Cancel,
+    Command,
     MessageQueued,
-    Post,
     Resume,
     Send,
     TurnFinished,
@@ -26,7 +26,7 @@ from retinue.runtime.history import History
 from retinue.runtime.history.forgetting import forget, old_turns
 from retinue.runtime.history.records import CallRecord
 from retinue.runtime.history.snapshots import snapshot_of
-from retinue.runtime.run import Run, Strand, end_leftovers
+from retinue.runtime.run import CallGroup, Run, end_leftovers
 from retinue.runtime.settling import settle
 from retinue.runtime.speaking import free_thread, pass_thread
 
@@ -60,18 +60,18 @@ class Driver:
         self._repeats: dict[str, bool] = {}
         """By a message's token: whether an earlier turn has had it."""
 
-    async def advance(self, post: Post | None) -> None:
+    async def advance(self, post: Command | None) -> None:
         """Take the inbox and `post`, and go on."""
         run, lease, history = self.run, self.run.lease, self.run.history
         try:
             has_news = history.is_stalled if isinstance(post, Resume) else post
-            if lease.grant.was_paused and not has_news and await lease.release("paused"):
+            if lease.holding.was_paused and not has_news and await lease.release("paused"):
                 return
             if history.forgotten:
                 await self._find_repeats(post)
             if isinstance(post, Answer) or (isinstance(post, Send) and history.pending):
                 check_agent(history, self._agent.name, run.setup.session)
-            if lease.grant.was_paused:
+            if lease.holding.was_paused:
                 run.resting.update(history.open_turns)
             else:
                 self._recover(post)
@@ -93,7 +93,7 @@ class Driver:
         self.run.suspending = True
         self.run.notify()
 
-    def _recover(self, post: Post | None) -> None:
+    def _recover(self, post: Command | None) -> None:
         """After a crash or a suspend. A new message ends a turn that owes nobody anything."""
         run, history = self.run, self.run.history
         moves_on = isinstance(post, Send) and not self._has_had(post)
@@ -127,7 +127,7 @@ class Driver:
             else:
                 self._take_mail()
                 self._schedule()
-                if not any(strand.busy for strand in run.strands.values()):
+                if not any(group.busy for group in run.groups.values()):
                     self._keep_snapshot()
                     await lease.release(history.status)
                     continue
@@ -139,15 +139,15 @@ class Driver:
         """Every call that is left is waiting, or safe to abandon: recovery enters it again."""
         run = self.run
         run.suspending = True
-        tasks = [strand.task for strand in run.strands.values()]
-        for strand in run.strands.values():
-            strand.leave()
+        tasks = [group.task for group in run.groups.values()]
+        for group in run.groups.values():
+            group.leave()
         try:
             if tasks := [task for task in (*tasks, *run.stopped) if not task.done()]:
                 await asyncio.wait(tasks, timeout=GRACE)
         finally:
             if run.lease.held:
-                untouched = run.lease.grant.was_paused and run.lease.length == self._length
+                untouched = run.lease.holding.was_paused and run.lease.length == self._length
                 with suppress(StoreError):
                     status = "paused" if untouched else run.history.status_if_stopped
                     await run.lease.release(status, force=True)
@@ -166,7 +166,7 @@ class Driver:
             self.run.lease.keep(Snapshot(snapshot_of(history), past))
             self._repeats.clear()
 
-    async def _find_repeats(self, post: Post | None) -> bool:
+    async def _find_repeats(self, post: Command | None) -> bool:
         """Look the keys of new messages up among the forgotten turns. False if none was new."""
         run, has_looked = self.run, False
         while sent := next(filter(None, map(self._unchecked, (post, *run.lease.mail))), None):
@@ -174,7 +174,7 @@ class Driver:
             has_looked = True
         return has_looked
 
-    def _unchecked(self, post: Post | None) -> Send | None:
+    def _unchecked(self, post: Command | None) -> Send | None:
         return post if isinstance(post, Send) and post.token not in self._repeats else None
 
     def _has_had(self, sent: Send) -> bool:
@@ -185,7 +185,7 @@ class Driver:
             for post in self.run.lease.take_mail():
                 self._deliver(post)
 
-    def _deliver(self, post: Post) -> None:
+    def _deliver(self, post: Command) -> None:
         run, history = self.run, self.run.history
         if isinstance(post, Answer):
             if request := history.pending.get(post.request):
@@ -251,7 +251,7 @@ class Driver:
         """Whether a turn can go on. Its background tasks do not hold a new message up."""
         run = self.run
         return bool(run.next_speakers) or any(
-            run.strands[turn].busy if turn in run.strands else turn not in run.resting
+            run.groups[turn].busy if turn in run.groups else turn not in run.resting
             for turn in run.history.open_turns
         )
 
@@ -268,7 +268,7 @@ class Driver:
     def _launch(self) -> None:
         run, history = self.run, self.run.history
         for turn in history.open_turns:
-            if turn not in run.strands and turn not in run.resting:
+            if turn not in run.groups and turn not in run.resting:
                 if turn.tool != self._agent.name:
                     check_agent(history, self._agent.name, run.setup.session)
                 if history.stall_in(turn):
@@ -279,8 +279,8 @@ class Driver:
         """A turn that has stalled says so once the rest of it has come to a stop."""
         run, history = self.run, self.run.history
         for turn in list(history.open_turns):
-            own = [record for record in run.strands if record.root is turn]
-            is_going = any(run.strands[record].busy for record in own) or history.pending_in(turn)
+            own = [record for record in run.groups if record.root is turn]
+            is_going = any(run.groups[record].busy for record in own) or history.pending_in(turn)
             if not is_going and (outcome := history.stall_in(turn)):
                 for record in own:
                     run.leave(record)
@@ -288,6 +288,6 @@ class Driver:
                     run.next_speakers.remove(turn)
                 run.record(TurnFinished(outcome, resumable=True, path=turn.path))
 
-    async def _take_turn(self, turn: CallRecord, strand: Strand) -> None:
-        frame: Frame = Frame(self.run, strand, turn, self._agent)
-        await settle(frame, self._agent.take_turn(frame, turn.turn.message.prompt, 0))
+    async def _take_turn(self, turn: CallRecord, group: CallGroup) -> None:
+        frame: Frame = Frame(self.run, group, turn, self._agent)
+        await settle(frame, self._agent.work_on(frame, turn.turn.message.prompt, 0))

@@ -7,7 +7,7 @@ from retinue.events import Answer, Outcome
 from retinue.messages import json_copy
 from retinue.runtime.extension import Call, Tool
 from retinue.runtime.frame import Frame
-from retinue.runtime.history.records import Asking
+from retinue.runtime.history.records import RequestRecord
 from retinue.runtime.masking import masked
 
 
@@ -72,7 +72,7 @@ def _is_accepted(frame: Frame, edit: Answer) -> bool:
     return bool(frame.record.kind) or any(key.endswith(f".{edit.token}") for key in keys)
 
 
-def _latest_edit(frame: Frame) -> Asking | None:
+def _latest_edit(frame: Frame) -> RequestRecord | None:
     for asking in reversed(frame.run.history.asked.get(frame.path, {}).values()):
         if asking.answer and is_edit(asking.answer, asking.request.arguments):
             return asking

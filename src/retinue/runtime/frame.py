@@ -19,7 +19,7 @@ from retinue.runtime.extension import Hook, Tool
 from retinue.runtime.history.records import CallRecord, Progress, Thread
 from retinue.runtime.limits import Limits
 from retinue.runtime.replay import Replay
-from retinue.runtime.run import Activity, Run, Stalled, Strand
+from retinue.runtime.run import Activity, CallGroup, Run, Stalled
 from retinue.runtime.speaker import Speaker
 from retinue.runtime.state.copies import author_for
 from retinue.runtime.state.shared import Author, current_author
@@ -42,13 +42,13 @@ class Frame(Activity, Context[Any]):
     def __init__(
         self,
         run: Run,
-        strand: Strand,
+        group: CallGroup,
         record: CallRecord,
         agent: Speaker,
         above: Frame | None = None,
     ) -> None:
-        self._parent = above if above and above.strand is strand else None
-        Activity.__init__(self, strand, self._parent and self._parent._activity())
+        self._parent = above if above and above.group is group else None
+        Activity.__init__(self, group, self._parent and self._parent._activity())
         self.run = run
         self.record = record
         self.agent = agent
@@ -190,7 +190,7 @@ class Frame(Activity, Context[Any]):
         try:
             trunk.replay.begin_branches(label, len(branches))
             lines = [
-                follow(n, work, Activity(self.strand, waiter)) for n, work in enumerate(branches, 1)
+                follow(n, work, Activity(self.group, waiter)) for n, work in enumerate(branches, 1)
             ]
             results = await gather_all(lines)
         finally:
@@ -265,7 +265,7 @@ class Frame(Activity, Context[Any]):
 
     @property
     def is_stopped(self) -> bool:
-        return self.strand.is_left or self.record.outcome is not None
+        return self.group.is_left or self.record.outcome is not None
 
     def refuse_if_stopped(self) -> None:
         """Code that has caught its cancellation, or cleans up after it, may start nothing."""
@@ -275,7 +275,7 @@ class Frame(Activity, Context[Any]):
     def child(self, record: CallRecord) -> Frame:
         """The context of a call that this one waits for. It must be closed."""
         self.refuse_if_stopped()
-        return Frame(self.run, self.strand, record, self.agent, self)
+        return Frame(self.run, self.group, record, self.agent, self)
 
     async def wait(self, key: str) -> None:
         """Wait for a request's answer or a call's end, without keeping the session from rest."""

@@ -11,11 +11,11 @@ from retinue.models import ModelRequest
 from retinue.runtime.calls import hold_if_stopping
 from retinue.runtime.context import Context
 from retinue.runtime.frame import Frame, frame_of
-from retinue.runtime.history.folds import REQUEST_STAGE
+from retinue.runtime.history.folds import MODEL_STAGE
 
 
 async def ask_model(frame: Frame, request: ModelRequest) -> None:
-    run, before = frame.run, frame.begin_stage(REQUEST_STAGE)
+    run, before = frame.run, frame.begin_stage(MODEL_STAGE)
     frame.has_paid = False
     try:
         reply = await frame.hooks.model(frame, request)
@@ -49,13 +49,13 @@ async def ask_aside(frame: Frame, request: ModelRequest) -> Reply:
         _count_rest(frame)
 
 
-async def send(ctx: Context, request: ModelRequest) -> Reply:
+async def call_model(ctx: Context, request: ModelRequest) -> Reply:
     """The innermost model hook. Every request counts, however many a hook makes."""
     frame = frame_of(ctx)
     run, turn, limit = frame.run, frame.record.turn, frame.run.setup.limits.requests
-    async with run.request_slots:
+    async with run.model_slots:
         await hold_if_stopping(frame)
-        if turn.requests + run.uncounted[turn] >= limit:
+        if turn.model_requests + run.uncounted[turn] >= limit:
             used = f"The turn has used its {limit} model requests (limit: requests)."
             raise LimitReached(used, shared=True)
         run.uncounted[turn] += 1
@@ -91,7 +91,7 @@ def _land(frame: Frame, token: object) -> bool:
 def _count_rest(frame: Frame) -> None:
     """Count the replies that were not used, and the requests that were cancelled or left behind."""
     abandoned, frame.in_flight = len(frame.in_flight), ()
-    if frame.strand.is_left:
+    if frame.group.is_left:
         frame.run.uncounted[frame.record.turn] -= abandoned
     elif abandoned:
         frame.replies += (Reply(model=frame.model.name),) * abandoned

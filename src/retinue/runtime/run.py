@@ -65,7 +65,7 @@ def end_leftovers(session: str, below: str = "") -> None:
             end()
 
 
-class Strand:
+class CallGroup:
     """A tree of calls under one task: a turn, or a background call."""
 
     task: asyncio.Task[None]
@@ -88,32 +88,32 @@ class Strand:
 
 
 class Activity:
-    """Code that keeps its strand busy, except while it waits for a child or an answer."""
+    """Code that keeps its group busy, except while it waits for a child or an answer."""
 
-    __slots__ = ("_blockers", "_waiter", "strand")
+    __slots__ = ("_blockers", "_waiter", "group")
 
-    def __init__(self, strand: Strand, waiter: Activity | None = None) -> None:
-        self.strand = strand
+    def __init__(self, group: CallGroup, waiter: Activity | None = None) -> None:
+        self.group = group
         self._waiter = waiter
         self._blockers = 0
         if waiter:
-            strand.busy += 1
+            group.busy += 1
             waiter.block()
 
     def close(self) -> None:
         if self._waiter:
             self._waiter.unblock()
-        self.strand.idle()
+        self.group.idle()
 
     def block(self) -> None:
         self._blockers += 1
         if self._blockers == 1:
-            self.strand.idle()
+            self.group.idle()
 
     def unblock(self) -> None:
         self._blockers -= 1
         if not self._blockers:
-            self.strand.busy += 1
+            self.group.busy += 1
 
 
 class Stalled(CallFailed):
@@ -131,13 +131,13 @@ class Run:
     def __init__(self, setup: Setup, lease: Lease, history: History) -> None:
         self.setup, self.lease, self.history = setup, lease, history
         self.reader = Reader(lease.journal, setup.session)
-        self.request_slots = asyncio.Semaphore(setup.limits.concurrent_requests)
+        self.model_slots = asyncio.Semaphore(setup.limits.concurrent_requests)
         self.tool_slots = asyncio.Semaphore(setup.limits.concurrent_tools)
         self.uncounted: defaultdict[Turn, int] = defaultdict(int)
         """Model requests that have begun, and whose usage is not yet stored."""
         self.effects_in_flight = 0
         self.suspending = False
-        self.strands: dict[CallRecord, Strand] = {}
+        self.groups: dict[CallRecord, CallGroup] = {}
         self.speaker = history.main.writer
         """The turn that may add to the main thread."""
         self.next_speakers: list[CallRecord] = []
@@ -182,31 +182,31 @@ class Run:
             await self.lease.commit()
             await self.reader.load(missing, keep_names=True)
 
-    def start(self, record: CallRecord, work: Callable[[Strand], Awaitable[object]]) -> None:
-        """Run a call in a strand of its own."""
-        strand = self.strands[record] = Strand(self)
+    def start(self, record: CallRecord, work: Callable[[CallGroup], Awaitable[object]]) -> None:
+        """Run a call in a group of its own."""
+        group = self.groups[record] = CallGroup(self)
 
         async def follow() -> None:
             try:
-                await work(strand)
+                await work(group)
             except Stalled:
-                if self.strands.get(record) is strand and record.parent is None:
+                if self.groups.get(record) is group and record.parent is None:
                     self.resting.add(record)
             except BaseException as error:
-                if self.strands.get(record) is strand and not self.suspending:
+                if self.groups.get(record) is group and not self.suspending:
                     self.failure = error
             finally:
-                if self.strands.get(record) is strand:
-                    del self.strands[record]
+                if self.groups.get(record) is group:
+                    del self.groups[record]
                 self.notify()
 
-        strand.task = asyncio.create_task(follow())
+        group.task = asyncio.create_task(follow())
 
     def leave(self, record: CallRecord) -> None:
-        """Drop a strand, and store nothing. Its call is entered again by ordinary recovery."""
-        if strand := self.strands.pop(record, None):
-            strand.leave()
-            self.stopped = [task for task in self.stopped if not task.done()] + [strand.task]
+        """Drop a group, and store nothing. Its call is entered again by ordinary recovery."""
+        if group := self.groups.pop(record, None):
+            group.leave()
+            self.stopped = [task for task in self.stopped if not task.done()] + [group.task]
 
     def stop(self, record: CallRecord, why: str) -> None:
         """End a turn or a background call from outside."""
@@ -261,7 +261,7 @@ class Run:
     def reject(self, request: str, reason: str) -> None:
         """Open a request again, since its answer cannot be acted on."""
         self.untaken.discard(request)
-        path = self.history.askings[request].request.path
+        path = self.history.requests[request].request.path
         self.record(AnswerRejected(request, reason, path=path))
 
     def sleep_until(self, key: str, wake: Callable[[], None]) -> None:

@@ -132,10 +132,10 @@ def _has_model_above(record: CallRecord) -> bool:
 def _untaken_in(frame: Frame) -> list[str]:
     """The answers below this call, but for denials, that nothing is left running to take."""
     run, history = frame.run, frame.run.history
-    running = [task for task in run.strands if task.background and not frame.record.is_within(task)]
+    running = [task for task in run.groups if task.background and not frame.record.is_within(task)]
     found = []
     for request in sorted(run.untaken):
-        asking = history.askings[request]
+        asking = history.requests[request]
         if asking.answer and asking.answer.verdict == "deny":
             continue
         asker = history.calls.get(asking.request.path)

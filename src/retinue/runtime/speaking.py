@@ -30,8 +30,8 @@ async def await_thread(frame: Frame) -> None:
 
 def pass_thread(run: Run) -> None:
     """Give the thread to the turn that has waited longest, unless its speaker can go on."""
-    strand = run.speaker and run.strands.get(run.speaker)
-    if run.next_speakers and not (strand and strand.busy):
+    group = run.speaker and run.groups.get(run.speaker)
+    if run.next_speakers and not (group and group.busy):
         free_thread(run)
         run.speaker = run.next_speakers.pop(0)
         run.wake(f"thread {run.speaker.path}")
@@ -46,7 +46,7 @@ def free_thread(run: Run) -> None:
     progress = turn.progress
     if turn.brief and (progress.unanswered or progress.due or _own_request(run, turn)):
         run.leave(turn)  # It was in the middle of a step, on a thread that is about to change.
-        if history.pending_in(turn) and not any(task.root is turn for task in run.strands):
+        if history.pending_in(turn) and not any(task.root is turn for task in run.groups):
             run.resting.add(turn)
     for call in progress.steps[-1] if progress.unanswered else ():
         if not (call.outcome or call.background):

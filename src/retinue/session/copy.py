@@ -53,7 +53,7 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
 
 
 def _status(lease: Lease, history: History) -> StoredStatus:
-    return "paused" if lease.grant.was_paused else history.status_if_stopped
+    return "paused" if lease.holding.was_paused else history.status_if_stopped
 
 
 def _continues(copy: list[Event], original: list[Event], history: History) -> bool:

@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from importlib import import_module
 
-from retinue.delegation.transfer import Floor, Speaking
+from retinue.delegation.transfer import TransferLoop, TransferView
 from retinue.hooks.budget import Budget
 from retinue.hooks.compaction import Compaction
 from retinue.hooks.max_turns import MaxTurns
@@ -14,11 +14,11 @@ from retinue.hooks.repeats import Repeats
 from retinue.hooks.small_models import SmallModels
 from retinue.hooks.twins import Joins, Once
 from retinue.permissions.approval import Approval
-from retinue.runtime.agent import speak
-from retinue.runtime.calls import execute
+from retinue.runtime.agent import run_agent
+from retinue.runtime.calls import run_tool
 from retinue.runtime.chain import Chain, Ends
 from retinue.runtime.handing import call_turn_hook
-from retinue.runtime.model_call import send
+from retinue.runtime.model_call import call_model
 
 
 def default_hooks() -> Chain:
@@ -34,7 +34,7 @@ def _is_traced() -> bool:
 def _chain(traced: bool) -> Chain:
     tracing = [import_module("retinue.hooks.tracing").Tracing()] if traced else []
     guards = (
-        Speaking(),
+        TransferView(),
         Budget(),
         *tracing,
         MaxTurns(),
@@ -45,7 +45,7 @@ def _chain(traced: bool) -> Chain:
         SmallModels(),
     )
     return Chain(
-        (Floor(), Refusals(), Compaction(), Joins()),
+        (TransferLoop(), Refusals(), Compaction(), Joins()),
         guards,
-        Ends(speak, send, execute, call_turn_hook),
+        Ends(run_agent, call_model, run_tool, call_turn_hook),
     )

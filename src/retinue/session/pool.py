@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from msgspec import Meta, Struct
 
 from retinue.errors import ConfigError, needs
-from retinue.events import Post
+from retinue.events import Command
 from retinue.journal import Cursor, Profile
 from retinue.session.store import Store
 
@@ -70,7 +70,7 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
         return _clients[self]
 
     async def submit(
-        self, store: Store, session: str, profile: Profile, after: Cursor, post: Post | None
+        self, store: Store, session: str, profile: Profile, after: Cursor, post: Command | None
     ) -> None:
         """The journal comes first, so a wake-up that fails loses nothing."""
         await self.journal(store).submit(session, profile, after, post, self.queue)

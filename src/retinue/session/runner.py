@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from retinue.errors import KeyReused, StoreError, UnknownSession
-from retinue.events import Answer, Cancel, Event, Post, Resume, Send, Submitted
+from retinue.events import Answer, Cancel, Command, Event, Resume, Send, Submitted
 from retinue.journal import UNFINISHED, Lease, Profile, acquire
 from retinue.runtime.agent import Agent
 from retinue.runtime.approvals import check_taken
@@ -52,7 +52,7 @@ class Runner:
         if self._history and self._history.length:
             await self.read()
 
-    async def advance(self, post: Post | None, cluster: Cluster | None) -> History:
+    async def advance(self, post: Command | None, cluster: Cluster | None) -> History:
         """Return when the session is at rest, or this process has been suspended."""
         history, suspends = History(), self.suspends
         is_new, self._is_new = self._is_new, False
@@ -98,7 +98,7 @@ class Runner:
                 await asyncio.sleep(0.005)
 
     async def drive(
-        self, lease: Lease, history: History, post: Post | None, *, suspended: bool
+        self, lease: Lease, history: History, post: Command | None, *, suspended: bool
     ) -> None:
         listeners = self._setup.listeners
         driver = self.driver = Driver(Run(self._setup, lease, history), self._agent)
@@ -117,7 +117,7 @@ class Runner:
         if lease.error:
             raise lease.error
 
-    async def _run_here(self, history: History, post: Post | None, suspends: int) -> None:
+    async def _run_here(self, history: History, post: Command | None, suspends: int) -> None:
         """Run the session if its lease is free. Else leave the post for the holder, and follow."""
         # A `Resume` must not outlast the run that is under way, and try it again if it fails.
         mailed = None if isinstance(post, Resume) else post
@@ -138,7 +138,9 @@ class Runner:
                 self._retell(events, deltas)
         await self.drive(lease, history, None, suspended=suspends != self.suspends)
 
-    async def _run_on(self, cluster: Cluster, history: History, post: Post, suspends: int) -> None:
+    async def _run_on(
+        self, cluster: Cluster, history: History, post: Command, suspends: int
+    ) -> None:
         """Leave the post for the pool, and follow until the session is at rest."""
         with self._follower.watching(self._journal, self._id) as change:
             events = await self._submit(cluster, history, post)
@@ -159,7 +161,7 @@ class Runner:
                         log.warning(f"Session {self._id} waits. {obstacle}")
                 await change()
 
-    async def _submit(self, cluster: Cluster, history: History, post: Post) -> list[Event]:
+    async def _submit(self, cluster: Cluster, history: History, post: Command) -> list[Event]:
         """Returns the events that were read on the way, and that nobody has heard yet."""
         if isinstance(post, Cancel):  # It needs no worker, unless one holds the session.
             lease, events = await self._acquire(history, post, post)
@@ -188,7 +190,7 @@ class Runner:
         return history
 
     async def _acquire(
-        self, history: History, mailed: Post | None, post: Post | None
+        self, history: History, mailed: Command | None, post: Command | None
     ) -> tuple[Lease | None, list[Event]]:
         lease, events = await acquire(
             self._journal, self._id, self._profile, history.cursor, mailed
@@ -200,7 +202,7 @@ class Runner:
         except BaseException as error:
             if lease:
                 status = "failed" if isinstance(error, StoreError) else history.status_if_stopped
-                await lease.release("paused" if lease.grant.was_paused else status, force=True)
+                await lease.release("paused" if lease.holding.was_paused else status, force=True)
             raise
         return lease, events
 
@@ -208,7 +210,7 @@ class Runner:
         if not self.driver:  # Else the listeners hear it all at first hand.
             self._follower.tell(events, deltas)
 
-    async def _check_key(self, history: History, sent: Send, waiting: Sequence[Post]) -> None:
+    async def _check_key(self, history: History, sent: Send, waiting: Sequence[Command]) -> None:
         """The first message with a key counts. Another that differs from it would be lost."""
         turn = await self.reader.turn(history, sent.token)
         first = turn.turn.message if turn else history.queue.get(sent.token)

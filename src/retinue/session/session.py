@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from retinue.delegation.flows import call_for_value
-from retinue.delegation.transfer import Cast
+from retinue.delegation.transfer import TransferGraph
 from retinue.errors import ConfigError, InvalidAnswer, UnknownSession
-from retinue.events import Answer, Cancel, Event, Post, Request, Resume, Send
+from retinue.events import Answer, Cancel, Command, Event, Request, Resume, Send
 from retinue.journal import Profile
 from retinue.messages import (
     MAX_DEPTH,
@@ -221,7 +221,7 @@ class Session[Output = str]:
         answer = msgspec.structs.replace(answer, request=request.id)
         return await self._advance(answer, history.calls[request.path].root.turn.message.token)
 
-    async def _advance(self, post: Post, token: str = "") -> Result[Output]:
+    async def _advance(self, post: Command, token: str = "") -> Result[Output]:
         """`token` names the turn whose result is wanted, if that is not the latest."""
         history = await self._runner.advance(post, self.cluster)
         turn = await self._runner.reader.turn(history, token) if token else history.latest
@@ -232,7 +232,7 @@ class Session[Output = str]:
     def _result(self, history: History, turn: CallRecord | None) -> Result[Output]:
         output = self.agent.output
         if turn and self.agent.transfers:  # The type is that of the agent that answered.
-            output = Cast.of(self.agent).agents.get(turn.agent, self.agent).output
+            output = TransferGraph.of(self.agent).agents.get(turn.agent, self.agent).output
         return result_of(self.id, history, turn, output.load if output else None)
 
 

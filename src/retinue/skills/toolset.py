@@ -15,7 +15,7 @@ from retinue.errors import ConfigError, ToolError
 from retinue.events import Outcome
 from retinue.messages import wrapped
 from retinue.permissions import Permissions
-from retinue.permissions.governed import Governed, Rooted
+from retinue.permissions.governed import DeclaresAccess, HasRoot
 from retinue.permissions.rules import Access
 from retinue.permissions.secrets import SECRET_NAME
 from retinue.runtime.agent import Agent
@@ -253,7 +253,7 @@ class Skills(Toolset):
         parts = f"{within}/{os.path.relpath(real, os.path.realpath(skill.folder))}".split("/")
         aliases = (spelt,) if spelt != real else ()
         root = next(
-            (hook.root for hook in frame_of(ctx).hooks.of(Rooted)), self._project or os.getcwd()
+            (hook.root for hook in frame_of(ctx).hooks.of(HasRoot)), self._project or os.getcwd()
         )
         if any(map(SECRET_NAME.fullmatch, parts)):
             why = f"{real} may hold secrets."
@@ -277,7 +277,7 @@ class Skills(Toolset):
         return other
 
 
-class _Reader(FunctionTool[..., str], Governed):
+class _Reader(FunctionTool[..., str], DeclaresAccess):
     """A skill's file is judged as Read would judge it."""
 
     def __init__(

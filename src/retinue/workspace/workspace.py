@@ -13,7 +13,7 @@ from retinue.errors import ConfigError, ToolError
 from retinue.messages import Reply, well_formed, wrapped
 from retinue.models import ModelRequest
 from retinue.permissions import Mode, Permissions
-from retinue.permissions.governed import Rooted
+from retinue.permissions.governed import HasRoot
 from retinue.permissions.policy import Rules
 from retinue.permissions.secrets import SECRET_NAME
 from retinue.runtime.context import Context
@@ -141,7 +141,7 @@ class ProjectInstructions(Toolset):
         return "\n\n".join(texts)
 
 
-class _Companion(Toolset, Rooted):
+class _Companion(Toolset, HasRoot):
     """What comes with any of the tools: the rules, and word of where the agent is."""
 
     def __init__(self, workspace: Workspace, permissions: Permissions) -> None:

@@ -24,7 +24,7 @@ from retinue.errors import ConfigError, RetinueError, UnknownSession
 from retinue.events import Request
 from retinue.messages import Usage
 from retinue.models.prices import total
-from retinue.project import Launch, Project
+from retinue.project import LaunchOptions, Project
 from retinue.session.feed import Feed
 from retinue.session.pages import TURNS, recent_events
 from retinue.session.session import Session
@@ -48,7 +48,9 @@ REPLAYED = 300
 
 
 class Chat:
-    def __init__(self, project: Project, launch: Launch, id: str | None, store: Store) -> None:
+    def __init__(
+        self, project: Project, launch: LaunchOptions, id: str | None, store: Store
+    ) -> None:
         self._project, self._launch = project, launch
         self._session = session_in(project, launch, id, store)
         self._feed = Feed(store)
@@ -148,7 +150,7 @@ class Chat:
                 self._start(partial(Session.send, prompt=line))
 
     @staticmethod
-    def _model_of(session: Session[Any], launch: Launch) -> str:
+    def _model_of(session: Session[Any], launch: LaunchOptions) -> str:
         """On a pool, only the workers have the keys with which to build it."""
         return (launch.model or "the workers' default") if session.cluster else session.model.name
 

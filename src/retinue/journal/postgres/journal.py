@@ -11,19 +11,19 @@ from weakref import WeakValueDictionary, finalize
 
 import msgspec
 
-from retinue.events import Event, Post, Send
+from retinue.events import Command, Event, Send
 from retinue.journal.base import (
     ALL,
     TITLE,
-    Grant,
-    Hearer,
+    Holding,
+    Inbox,
     Journal,
-    Mail,
     PastTurn,
     Profile,
     SessionInfo,
     Snapshot,
     StoredStatus,
+    Watcher,
     Write,
     decode_info,
     renews_origin,
@@ -95,7 +95,7 @@ class PostgresJournal(Journal):
 
     def __init__(self, url: str) -> None:
         self._link = Link(url)
-        self._renewed: dict[Grant, float] = {}
+        self._renewed: dict[Holding, float] = {}
         """The leases that this process holds."""
         finalize(self, _close, self._link, os.getpid())
 
@@ -109,17 +109,19 @@ class PostgresJournal(Journal):
             return journal
 
     async def acquire(
-        self, session: str, profile: Profile, after: Cursor, post: Post | None
-    ) -> tuple[Grant | None, list[Event], Mail]:
-        grant: Grant | None = None
+        self, session: str, profile: Profile, after: Cursor, post: Command | None
+    ) -> tuple[Holding | None, list[Event], Inbox]:
+        holding: Holding | None = None
 
-        def work(db: Db) -> tuple[Grant | None, list[Event], Mail]:
-            nonlocal grant
+        def work(db: Db) -> tuple[Holding | None, list[Event], Inbox]:
+            nonlocal holding
             with db.transaction():
                 row = self._enter(db, session, profile, after, post)
-                if grant and grant.epoch != row.epoch:  # An earlier try that was never committed.
-                    del self._renewed[grant]
-                    grant = None
+                if (
+                    holding and holding.epoch != row.epoch
+                ):  # An earlier try that was never committed.
+                    del self._renewed[holding]
+                    holding = None
                 if not row.held:
                     ((epoch,),) = db.execute(
                         "UPDATE retinue.sessions SET status = 'running', "
@@ -127,23 +129,23 @@ class PostgresJournal(Journal):
                         "holder = %s, renewed = clock_timestamp() WHERE key = %s RETURNING epoch",
                         (self._link.holder, row.key),
                     )
-                    grant = Grant(row.key, epoch, row.status == "paused")
-                    self._renewed[grant] = time.monotonic()
-                elif post and not grant:
+                    holding = Holding(row.key, epoch, row.status == "paused")
+                    self._renewed[holding] = time.monotonic()
+                elif post and not holding:
                     _post(db, row.key, post)
             # Read with no lock held, lest a reader that freezes stop the server in mid-answer.
             events = self._read(db, session, None, after, ALL)
-            return grant, events, _mail(db, [row.key]).get(row.key, []) if grant else []
+            return holding, events, _mail(db, [row.key]).get(row.key, []) if holding else []
 
         try:
             return await self._link.run(work)
         except BaseException:
-            if grant:
-                self.forget(grant)
+            if holding:
+                self.forget(holding)
             raise
 
     async def submit(
-        self, session: str, profile: Profile, after: Cursor, post: Post | None, queue: str
+        self, session: str, profile: Profile, after: Cursor, post: Command | None, queue: str
     ) -> None:
         """Leave a post, and the session's unfinished work, to the workers of a queue."""
 
@@ -170,10 +172,12 @@ class PostgresJournal(Journal):
             ) RETURNING id"""
         return await self._link.run(lambda db: [name for (name,) in db.execute(query, (queue,))])
 
-    async def write(self, writes: Sequence[Write], sync: bool) -> list[Mail | None]:
+    async def write(self, writes: Sequence[Write], sync: bool) -> list[Inbox | None]:
         """Every commit is synced, since others may already have read it."""
         numbered = list(enumerate(writes, 1))
-        heads = [(w.grant.key, w.grant.epoch, w.first - 1 + len(w.bodies), w.taken) for w in writes]
+        heads = [
+            (w.holding.key, w.holding.epoch, w.first - 1 + len(w.bodies), w.taken) for w in writes
+        ]
         events = [(n, *event) for n, w in numbered for event in enumerate(w.bodies, w.first)]
         told = [(n, notice) for n, w in numbered for notice in notices(w.session, w.deltas)]
         values = [*_columns(heads, 4), *_columns(events, 3), *_columns(told, 2)]
@@ -181,17 +185,17 @@ class PostgresJournal(Journal):
         def append(db: Db) -> set[int]:
             return {place for (place,) in db.execute(APPEND, values)}
 
-        def work(db: Db) -> tuple[set[int], set[int], dict[int, Mail]]:
+        def work(db: Db) -> tuple[set[int], set[int], dict[int, Inbox]]:
             if not any(write.release or write.blobs or write.snapshot for write in writes):
                 return append(db), set(), {}
             with db.transaction():  # A second statement sees what was posted before the lock.
                 held = append(db)
                 for write in (write for n, write in numbered if n in held):
-                    _add_blobs(db, write.grant.key, write.blobs)
+                    _add_blobs(db, write.holding.key, write.blobs)
                     if write.snapshot:
-                        _add_snapshot(db, write.grant.key, write.snapshot)
+                        _add_snapshot(db, write.holding.key, write.snapshot)
                 ends = [
-                    (w.grant.key, w.release, w.force)
+                    (w.holding.key, w.release, w.force)
                     for n, w in numbered
                     if w.release and n in held
                 ]
@@ -200,28 +204,28 @@ class PostgresJournal(Journal):
 
         held, released, mail = await self._link.run(work)
         for place, write in numbered:
-            if place not in held or write.grant.key in released:
-                self._renewed.pop(write.grant, None)
-        return [mail.get(w.grant.key, []) if n in held else None for n, w in numbered]
+            if place not in held or write.holding.key in released:
+                self._renewed.pop(write.holding, None)
+        return [mail.get(w.holding.key, []) if n in held else None for n, w in numbered]
 
-    async def inbox(self, grants: Sequence[Grant]) -> dict[int, Mail]:
+    async def inbox(self, holdings: Sequence[Holding]) -> dict[int, Inbox]:
         """It also renews the leases, so that they lapse if their event loop stops turning."""
         now = time.monotonic()
-        due = [grant for grant in grants if now - self._renewed.get(grant, now) > RENEW]
+        due = [holding for holding in holdings if now - self._renewed.get(holding, now) > RENEW]
         self._renewed.update(dict.fromkeys(due, now))
 
-        def work(db: Db) -> dict[int, Mail]:
+        def work(db: Db) -> dict[int, Inbox]:
             if due:
                 _renew(db, due, "now")
-            return _mail(db, [grant.key for grant in grants])
+            return _mail(db, [holding.key for holding in holdings])
 
         return await self._link.run(work)
 
-    def forget(self, grant: Grant) -> None:
-        if self._renewed.pop(grant, None):
-            self._link.attempt(lambda db: _renew(db, [grant], "-infinity"))
+    def forget(self, holding: Holding) -> None:
+        if self._renewed.pop(holding, None):
+            self._link.attempt(lambda db: _renew(db, [holding], "-infinity"))
 
-    def watch(self, session: str, hear: Hearer) -> AbstractContextManager[None]:
+    def watch(self, session: str, hear: Watcher) -> AbstractContextManager[None]:
         return self._link.watchers.watch(session, hear)
 
     async def read(self, session: str, owner: str | None, after: Cursor, limit: int) -> list[Event]:
@@ -254,8 +258,8 @@ class PostgresJournal(Journal):
         )
         return {digest: body for digest, body in rows if digest}
 
-    async def posts(self, session: str) -> list[Post]:
-        def work(db: Db) -> list[Post]:
+    async def posts(self, session: str) -> list[Command]:
+        def work(db: Db) -> list[Command]:
             ((key,),) = self._find(db, "SELECT key FROM retinue.sessions", session, None)
             return [post for _, post in _mail(db, [key]).get(key, [])]
 
@@ -281,7 +285,7 @@ class PostgresJournal(Journal):
         )
 
     async def restore(
-        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Post]
+        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Command]
     ) -> bool:
         def work(db: Db) -> bool:
             with db.transaction():
@@ -325,7 +329,7 @@ class PostgresJournal(Journal):
         return total
 
     def _enter(
-        self, db: Db, session: str, profile: Profile, after: Cursor, post: Post | None
+        self, db: Db, session: str, profile: Profile, after: Cursor, post: Command | None
     ) -> _Row:
         """Lock a session's row. A message creates the session, or brings its origin up to date."""
         if isinstance(post, Send) and not after.seq:
@@ -409,21 +413,21 @@ def _add_snapshot(db: Db, key: int, snapshot: Snapshot) -> None:
     )
 
 
-def _post(db: Db, key: int, post: Post) -> None:
+def _post(db: Db, key: int, post: Command) -> None:
     db.execute("INSERT INTO retinue.inbox (key, body) VALUES (%s, %s)", (key, encode(post)))
 
 
-def _mail(db: Db, keys: list[int]) -> dict[int, Mail]:
+def _mail(db: Db, keys: list[int]) -> dict[int, Inbox]:
     query = "SELECT key, number, body FROM retinue.inbox WHERE key = ANY(%b::bigint[]) ORDER BY 2"
-    mail: dict[int, Mail] = {}
+    mail: dict[int, Inbox] = {}
     for key, number, body in db.execute(query, (keys,), binary=True) if keys else ():
         mail.setdefault(key, []).append((number, decode_post(body)))
     return mail
 
 
-def _renew(db: Db, grants: Sequence[Grant], when: str) -> None:
+def _renew(db: Db, holdings: Sequence[Holding], when: str) -> None:
     db.execute(
         "UPDATE retinue.sessions SET renewed = %s::text::timestamptz "
         "WHERE (key, epoch) IN (SELECT * FROM unnest(%b::bigint[], %b::bigint[]))",
-        (when, [grant.key for grant in grants], [grant.epoch for grant in grants]),
+        (when, [holding.key for holding in holdings], [holding.epoch for holding in holdings]),
     )

@@ -8,7 +8,7 @@ from itertools import groupby
 import msgspec
 
 from retinue.events import Event, ReasoningDelta, Retrying, TextDelta
-from retinue.journal.base import Hearer
+from retinue.journal.base import Watcher
 from retinue.journal.codec import encode
 
 CHANNEL = "retinue"
@@ -41,10 +41,10 @@ class Watchers:
     """Told in the listener's thread, and heard each in its own event loop."""
 
     def __init__(self) -> None:
-        self._by_session: dict[str, list[tuple[asyncio.AbstractEventLoop, Hearer]]] = {}
+        self._by_session: dict[str, list[tuple[asyncio.AbstractEventLoop, Watcher]]] = {}
 
     @contextmanager
-    def watch(self, session: str, hear: Hearer) -> Iterator[None]:
+    def watch(self, session: str, hear: Watcher) -> Iterator[None]:
         watcher = asyncio.get_running_loop(), hear
         self._by_session.setdefault(session, []).append(watcher)
         try:

@@ -9,13 +9,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from retinue.events import Event, Post, Send
+from retinue.events import Command, Event, Send
 from retinue.journal.base import (
     ALL,
     TITLE,
-    Grant,
+    Holding,
+    Inbox,
     Journal,
-    Mail,
     PastTurn,
     Profile,
     SessionInfo,
@@ -78,16 +78,16 @@ class SqliteJournal(Journal):
             return journal
 
     async def acquire(
-        self, session: str, profile: Profile, after: Cursor, post: Post | None
-    ) -> tuple[Grant | None, list[Event], Mail]:
-        granted: list[Grant] = []
+        self, session: str, profile: Profile, after: Cursor, post: Command | None
+    ) -> tuple[Holding | None, list[Event], Inbox]:
+        held_here: list[Holding] = []
 
-        def hold(grant: Grant) -> Grant:
-            self._database.hold(grant.key, grant.epoch)
-            granted.append(grant)
-            return grant
+        def hold(holding: Holding) -> Holding:
+            self._database.hold(holding.key, holding.epoch)
+            held_here.append(holding)
+            return holding
 
-        def work(db: sqlite3.Connection) -> tuple[Grant | None, list[Event], Mail]:
+        def work(db: sqlite3.Connection) -> tuple[Holding | None, list[Event], Inbox]:
             now = time.time()
             if isinstance(post, Send) and not after.seq:
                 added = db.execute(
@@ -102,7 +102,7 @@ class SqliteJournal(Journal):
                     ),
                 )
                 if added.rowcount and added.lastrowid:
-                    return hold(Grant(added.lastrowid, 1)), [], []
+                    return hold(Holding(added.lastrowid, 1)), [], []
             key, epoch, status, length = self._find(db, session, profile.owner)
             events = _events(db, session, key, after, length, ALL)
             is_held = status == "running" and self._database.is_held(key, epoch)
@@ -119,29 +119,31 @@ class SqliteJournal(Journal):
             db.execute(
                 "UPDATE sessions SET status = 'running', epoch = ? WHERE key = ?", (epoch + 1, key)
             )
-            return hold(Grant(key, epoch + 1, status == "paused")), events, _mail(db, key)
+            return hold(Holding(key, epoch + 1, status == "paused")), events, _mail(db, key)
 
         try:
             return await self._database.run(work, write=True)
         except BaseException:
-            for grant in granted:
-                self.forget(grant)
+            for holding in held_here:
+                self.forget(holding)
             raise
 
-    async def write(self, writes: Sequence[Write], sync: bool) -> list[Mail | None]:
+    async def write(self, writes: Sequence[Write], sync: bool) -> list[Inbox | None]:
         return await self._database.run(
             lambda db: [_write(db, write) for write in writes], write=True, slow=sync
         )
 
-    async def inbox(self, grants: Sequence[Grant]) -> dict[int, Mail]:
-        def work(db: sqlite3.Connection) -> dict[int, Mail]:
+    async def inbox(self, holdings: Sequence[Holding]) -> dict[int, Inbox]:
+        def work(db: sqlite3.Connection) -> dict[int, Inbox]:
             posted = {key for (key,) in db.execute("SELECT key FROM inbox")}
-            return {grant.key: _mail(db, grant.key) for grant in grants if grant.key in posted}
+            return {
+                holding.key: _mail(db, holding.key) for holding in holdings if holding.key in posted
+            }
 
         return await self._database.run(work)
 
-    def forget(self, grant: Grant) -> None:
-        self._database.let_go(grant.key, grant.epoch)
+    def forget(self, holding: Holding) -> None:
+        self._database.let_go(holding.key, holding.epoch)
 
     async def read(self, session: str, owner: str | None, after: Cursor, limit: int) -> list[Event]:
         def work(db: sqlite3.Connection) -> list[Event]:
@@ -178,7 +180,7 @@ class SqliteJournal(Journal):
 
         return await self._database.run(work, slow=True)
 
-    async def posts(self, session: str) -> list[Post]:
+    async def posts(self, session: str) -> list[Command]:
         mail = await self._database.run(lambda db: _mail(db, self._find(db, session, None)[0]))
         return [post for _, post in mail]
 
@@ -214,7 +216,7 @@ class SqliteJournal(Journal):
         return await self._database.run(work)
 
     async def restore(
-        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Post]
+        self, info: SessionInfo, bodies: Sequence[bytes], blobs: Blobs, posts: Sequence[Command]
     ) -> bool:
         def work(db: sqlite3.Connection) -> bool:
             added = db.execute(
@@ -297,15 +299,15 @@ def _add_snapshot(db: sqlite3.Connection, key: int, snapshot: Snapshot) -> None:
     db.executemany("REPLACE INTO past_turns VALUES (?, ?, ?, ?, ?)", rows)
 
 
-def _mail(db: sqlite3.Connection, key: int) -> Mail:
+def _mail(db: sqlite3.Connection, key: int) -> Inbox:
     rows = db.execute("SELECT number, body FROM inbox WHERE key = ? ORDER BY number", (key,))
     return [(number, decode_post(body)) for number, body in rows]
 
 
-def _write(db: sqlite3.Connection, write: Write) -> Mail | None:
-    key = write.grant.key
+def _write(db: sqlite3.Connection, write: Write) -> Inbox | None:
+    key = write.holding.key
     row = db.execute("SELECT epoch FROM sessions WHERE key = ?", (key,)).fetchone()
-    if row is None or row[0] != write.grant.epoch:
+    if row is None or row[0] != write.holding.epoch:
         return None
     places = enumerate(write.bodies, key * SPAN + write.first)
     db.executemany("INSERT INTO events VALUES (?, ?)", places)

@@ -70,7 +70,7 @@ class LocalModel(Model):
         finally:
             stop.set()
 
-    def converse(self, request: ModelRequest, generate: steering.Generate) -> steering.Said:
+    def converse(self, request: ModelRequest, generate: steering.Generate) -> steering.Draft:
         if not isinstance(request, SteeredRequest):
             request = SteeredRequest(**asdict(request))
         return steering.Steering(request, generate, self._without).reply()

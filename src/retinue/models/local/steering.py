@@ -20,7 +20,7 @@ from retinue.models.local.request import SteeredRequest
 
 Generate = Callable[[Prompt, bool], tuple[str, bool]]
 """Takes a prompt and whether to show what is written; gives the text and whether it was cut."""
-Said = tuple[str, tuple[ToolCall, ...], bool]
+Draft = tuple[str, tuple[ToolCall, ...], bool]
 """A reply's text, its calls, and whether it was cut off."""
 
 AIDS = ("intent", "stopping", "grounding", "briefs")
@@ -41,7 +41,7 @@ class Steering:
         """The risks of the calls that have succeeded since the user spoke."""
         self._lacking = ""
 
-    def reply(self) -> Said:
+    def reply(self) -> Draft:
         request = self._request
         tools = [] if request.answer_only else list(filter(self._is_open, request.tools))
         briefed = [tool for tool in tools if self._writes_brief(tool)]
@@ -156,7 +156,7 @@ class Steering:
         subject = str(next(iter(arguments.values()), ""))
         return occurs(subject, self._asked[-1].text) and not occurs(subject, used)
 
-    def _answer(self) -> Said:
+    def _answer(self) -> Draft:
         request = self._request
         lacking = "" if "high" in self._done or request.output else self._lacking
         if lacking and request.delegated and not self._done:  # Or it would claim to have done it.

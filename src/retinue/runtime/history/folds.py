@@ -10,10 +10,10 @@ from retinue.messages import Json, Reply, Usage, UserMessage, json_object
 from retinue.runtime.history.edits import edited, edits_in
 from retinue.runtime.history.records import (
     DEFERRED,
-    Asking,
     CallRecord,
     Change,
     Progress,
+    RequestRecord,
     Thread,
     Turn,
 )
@@ -22,7 +22,7 @@ from retinue.runtime.history.transcript import result_message, unsigned, with_te
 
 FOLDS: dict[type[Event], Callable[[Tables, Any], None]] = {}
 WITHDRAWN = "It was withdrawn in a later turn."
-REQUEST_STAGE = "request"
+MODEL_STAGE = "request"
 """The stage of model hooks, which run again only until their reply is stored."""
 
 
@@ -180,7 +180,7 @@ def _spend(record: CallRecord, agent: str, model: str, usage: Usage) -> None:
     if record.spent is None:
         record.spent = []
     record.spent.append(request)
-    turn.requests += usage.requests
+    turn.model_requests += usage.requests
     turn.spent.append(request)
     used = turn.usage.get(agent)
     turn.usage[agent] = used + usage if used else usage
@@ -199,7 +199,7 @@ def _model_replied(history: Tables, event: events.ModelReplied) -> None:
     progress.due = False
     progress.said = reply.text or progress.said
     if record.changes:
-        record.changes.pop(REQUEST_STAGE, None)
+        record.changes.pop(MODEL_STAGE, None)
     if not reply.calls:
         progress.answer, progress.replacement = reply, None
         return
@@ -330,7 +330,7 @@ def _finish(history: Tables, event: Event, outcome: Outcome) -> CallRecord:
 @_fold
 def _asked(history: Tables, event: events.Asked) -> None:
     request = event.request
-    history.askings[request.id] = asking = Asking(request)
+    history.requests[request.id] = asking = RequestRecord(request)
     history.request_count += 1
     history.asked.setdefault(event.path, {})[event.key] = asking
     history.pending[request.id] = request
@@ -345,7 +345,7 @@ def _asked(history: Tables, event: events.Asked) -> None:
 
 @_fold
 def _answered(history: Tables, event: events.Answered) -> None:
-    answer = history.askings[event.answer.request].answer = event.answer
+    answer = history.requests[event.answer.request].answer = event.answer
     request = history.pending.pop(answer.request)
     history.rejections.pop(answer.token, None)
     if answer.grant:
@@ -356,7 +356,7 @@ def _answered(history: Tables, event: events.Answered) -> None:
 
 @_fold
 def _answer_rejected(history: Tables, event: events.AnswerRejected) -> None:
-    asking = history.askings[event.request]
+    asking = history.requests[event.request]
     assert asking.answer
     history.rejections[asking.answer.token] = event.reason
     history.pending[event.request], asking.answer = asking.request, None

@@ -51,7 +51,7 @@ def forget(history: History, turns: list[CallRecord]) -> list[PastTurn]:
         _hollow(history.calls.pop(path))
         if path not in doubted:
             for asking in history.asked.pop(path, {}).values():
-                del history.askings[asking.request.id]
+                del history.requests[asking.request.id]
                 history.main.slots.get(TOLD, {}).pop(asking.request.id, None)
     for task in [task for task in history.main.tasks.values() if turn_path(task.path) not in kept]:
         del history.main.tasks[task.task_id]

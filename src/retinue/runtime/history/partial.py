@@ -51,7 +51,7 @@ class PartialHistory(Tables):
             case events.Answered():
                 return event.answer.request not in self.pending
             case events.AnswerRejected():
-                return event.request not in self.askings
+                return event.request not in self.requests
             case events.AnswerReplaced():
                 record = self.calls.get(event.path)
                 return not (record and record.progress and record.progress.answer)

@@ -93,7 +93,7 @@ class Turn:
     began: int
     """The number of its first event."""
     agents: int = 0
-    requests: int = 0
+    model_requests: int = 0
     seconds: float = 0
     """Spent running, which leaves pauses out."""
     clock: float = 0
@@ -233,6 +233,6 @@ class CallRecord:
 
 
 @dataclass(slots=True, eq=False)
-class Asking:
+class RequestRecord:
     request: Request
     answer: Answer | None = None

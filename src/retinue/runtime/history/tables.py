@@ -6,7 +6,7 @@ from retinue import events
 from retinue.events import Outcome, Request, Send, Status
 from retinue.journal import Cursor, StoredStatus
 from retinue.messages import Json
-from retinue.runtime.history.records import Asking, CallRecord, Progress, Thread, Turn
+from retinue.runtime.history.records import CallRecord, Progress, RequestRecord, Thread, Turn
 
 
 class Tables:
@@ -39,8 +39,8 @@ class Tables:
         self.tasks = 0
         self.background: dict[str, CallRecord] = {}
         """The unfinished ones."""
-        self.askings: dict[str, Asking] = {}
-        self.asked: dict[str, dict[str, Asking]] = {}
+        self.requests: dict[str, RequestRecord] = {}
+        self.asked: dict[str, dict[str, RequestRecord]] = {}
         """By path, then by key."""
         self.pending: dict[str, Request] = {}
         self.waited: dict[str, dict[CallRecord, None]] = {}

@@ -4,7 +4,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from retinue.messages import Json
-from retinue.permissions.governed import Governed
+from retinue.permissions.governed import DeclaresAccess
 from retinue.runtime.context import Context
 from retinue.runtime.extension import Toolset
 from retinue.runtime.shapes.fields import shape_of
@@ -31,7 +31,7 @@ def optional(annotation: Any, description: str = "") -> Parameter:
     return Parameter(annotation, description, None)
 
 
-class WorkspaceTool(Governed):
+class WorkspaceTool(DeclaresAccess):
     fields: ClassVar[dict[str, Any]]
     """Parameter names are Claude Code's, since people's hooks read them."""
 
