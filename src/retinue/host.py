@@ -122,7 +122,8 @@ class Host:
         """Start the sessions that nobody runs. Each future is done once its session has begun."""
         left = await self.store.sessions(status="interrupted", limit=EVERY)
         left += await self.store.sessions(status="queued", limit=EVERY)
-        now, ids = time.monotonic(), {info.id for info in left}
+        now = time.monotonic()
+        ids = {info.id for info in left}
         self._tried = {id: at for id, at in self._tried.items() if id in ids and at > now - RETRY}
         begun = []
         for info in left:

@@ -44,7 +44,8 @@ class Unfinished(RetinueError):
         waiting = ", ".join(f"{request.kind} of {request.tool}" for request in result.pending)
         why = result.error or f"It waits on: {waiting}."
         super().__init__(f"{session.agent.name} is {result.status} (session {session.id}). {why}")
-        self.session, self.result = session, result
+        self.session = session
+        self.result = result
 
     async def resume(self) -> Any:
         """The method's value. Like the other ways of going on, it raises if it stops again."""

@@ -35,7 +35,9 @@ class ScriptedModel(Model):
     name = "scripted:model"
 
     def __init__(self, *steps: Step, delay: float = 0, strict: bool = True) -> None:
-        self._steps, self._delay, self._strict = steps, delay, strict
+        self._steps = steps
+        self._delay = delay
+        self._strict = strict
         self._reached = 0
         self.requests: list[ModelRequest] = []
 

@@ -14,7 +14,8 @@ class Node:
     """A user's turn, or a call."""
 
     def __init__(self, record: CallRecord, history: PartialHistory) -> None:
-        self._record, self._history = record, history
+        self._record = record
+        self._history = history
         self.path = record.path
         self.children: list[Node] = []
 

@@ -50,5 +50,6 @@ async def approve_with(
     if changes is not None:
         matches = [r for r in await session.pending() if request_id in (None, r.id)]
         if len(matches) == 1:
-            request_id, changes = matches[0].id, matches[0].arguments | changes
+            request_id = matches[0].id
+            changes = matches[0].arguments | changes
     return await session.approve(request_id, changes, always=always)

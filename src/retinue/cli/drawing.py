@@ -55,7 +55,8 @@ def dollars(cost: float | None) -> str:
 
 def describe(request: Request) -> str:
     """In full, since this is what the operator approves. Each value stays on its own line."""
-    agent, tool = one_line(request.agent, 100), one_line(request.tool, 100)
+    agent = one_line(request.agent, 100)
+    tool = one_line(request.tool, 100)
     if request.kind == "question":
         return f"{agent} asks: {request.message}"
     head = {

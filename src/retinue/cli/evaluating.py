@@ -80,7 +80,8 @@ async def _run(
 ) -> list[Trial]:
     models = [REPLAY] if options.replay else list(dict.fromkeys(options.model)) or [None]
     flags = {name: getattr(options, name) for name in ("repeat", "jobs", "judge", "keep")}
-    columns, trials = (*Progress.get_default_columns(), MofNCompleteColumn()), []
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    trials = []
     quiet = not sys.stderr.isatty()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet) as bar:
         task = bar.add_task("0 failed", total=len(cases) * len(models) * options.repeat)
@@ -113,7 +114,8 @@ def _print_tables(trials: list[Trial]) -> None:
     for model, own in groups.items():
         sums = reports.summary(own)
         rate = "{passed}/{trials} ({pass_rate:.0%})".format(**sums)
-        tokens, seconds = f"{sums['tokens']:,}", f"{sums['seconds']:.1f} s"
+        tokens = f"{sums['tokens']:,}"
+        seconds = f"{sums['seconds']:.1f} s"
         rows.append([model, rate, tokens, dollars(sums["cost"]), seconds])
     print_table(rows)
 

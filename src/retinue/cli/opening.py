@@ -64,7 +64,8 @@ def stored_launch(options: Namespace, info: SessionInfo) -> LaunchOptions:
 
 
 def limit_flags(options: Namespace) -> dict[str, Any]:
-    limits, known = {}, [field.name for field in fields(Limits)]
+    limits = {}
+    known = [field.name for field in fields(Limits)]
     for flag in getattr(options, "limit", ()):
         name, _, value = flag.partition("=")
         if name not in known:

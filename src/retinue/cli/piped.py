@@ -39,7 +39,8 @@ def _is_ready(seconds: float | None) -> bool:
 
 
 def _read_all() -> bytearray:
-    data, explained = bytearray(), False
+    data = bytearray()
+    explained = False
     while len(data) <= MAX_BYTES:
         if not _is_ready(None if explained else EXPLAIN):
             complain("Waiting for standard input to end. To send nothing there, add < /dev/null.")

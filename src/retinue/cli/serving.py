@@ -41,7 +41,8 @@ def serve(options: Namespace) -> int:
 
 
 def _open(options: Namespace) -> tuple[Project, LaunchOptions, Store]:
-    store, options.session = Store(options.store), None
+    store = Store(options.store)
+    options.session = None
     launch = launch_from_flags(options, store)
     project = Project.reopen(launch)
     os.chdir(project.folder)

@@ -141,7 +141,8 @@ def _report(result: Result[Any], store: str | None) -> None:
 
 async def _until_rest(session: Session[Any], action: Action, live: bool) -> Result[Any]:
     """Ctrl-C cancels the turn, and SIGTERM suspends it. A second signal ends the process."""
-    loop, stopping = asyncio.get_running_loop(), list[asyncio.Task[None]]()
+    loop = asyncio.get_running_loop()
+    stopping = list[asyncio.Task[None]]()
 
     async def stop(number: int) -> None:
         loop.remove_signal_handler(number)
@@ -175,7 +176,8 @@ async def _watch(session: Session[Any], action: Action) -> Result[Any]:
 
     if session.cluster or session.model.provider != "local":  # That one prints its own progress.
         view.start()
-    work, drawing = asyncio.ensure_future(action(session)), asyncio.create_task(redraw())
+    work = asyncio.ensure_future(action(session))
+    drawing = asyncio.create_task(redraw())
     try:
         async for event in session.stream(work):
             view.apply(event)

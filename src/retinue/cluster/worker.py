@@ -42,7 +42,9 @@ class Worker:
     ) -> None:
         if concurrency < 1:
             raise ConfigError(f"A worker's concurrency is 1 or more, not {concurrency}.")
-        self._reopen, self._cluster, self._concurrency = reopen, cluster, concurrency
+        self._reopen = reopen
+        self._cluster = cluster
+        self._concurrency = concurrency
         self._store = store if isinstance(store, Store) else Store(store)
         self._journal = cluster.journal(self._store)
         self._draining = asyncio.Event()
@@ -107,7 +109,8 @@ class Worker:
                 await runner_of(session).work()
 
         self._running += 1
-        work, suspending = asyncio.create_task(advance()), None
+        work = asyncio.create_task(advance())
+        suspending = None
         while not work.done():
             try:
                 if not (await asyncio.wait([work], timeout=BEAT))[0]:

@@ -149,7 +149,8 @@ class Finder:
             self._register(definition)
 
     def add_plugin(self, folder: str) -> None:
-        manifest, self.plugins[folder] = read_manifest(folder), self.scope
+        manifest = read_manifest(folder)
+        self.plugins[folder] = self.scope
         namespace = str(manifest.get("name") or os.path.basename(folder))
         kinds: tuple[Holds, ...] = ("skills", "commands", "agents")
         for holds in kinds:
@@ -209,7 +210,8 @@ class Finder:
         elif holds == "anything" and os.path.basename(folder) in ("agents", "agent"):
             holds = "agents"
         for entry in entries:
-            name, linked = entry.name, entry.is_symlink()
+            name = entry.name
+            linked = entry.is_symlink()
             target = os.path.realpath(entry.path) if linked else f"{real}/{name}"
             if os.path.isdir(target) if linked else entry.is_dir():
                 if (

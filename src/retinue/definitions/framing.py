@@ -65,7 +65,8 @@ def frame(text: str) -> Framed:
             raise Unreadable(1, "Its header is TOML.", "Write it as YAML, between lines of ---.")
         _refuse_lost_fences(text)
         return Framed("", 1, text, 0)
-    start, fence = opening.end(), opening.start("fence")
+    start = opening.end()
+    fence = opening.start("fence")
     line = text.count("\n", 0, start) + 1
     indented = fence > 0 and text[fence - 1] in " \t"
     closing = None if indented else _CLOSING.search(text, start - 1)

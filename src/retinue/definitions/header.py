@@ -32,7 +32,8 @@ class Header:
             if key in RESTRICTIONS:
                 raise Unreadable(line, cause, "Keep one.")
             self.problems.append(Problem("warning", line, cause, "The last counts; keep one."))
-        self.fields[key], self.lines[key] = value, line
+        self.fields[key] = value
+        self.lines[key] = line
 
 
 def parse_header(text: str, first_line: int, problems: list[Problem]) -> Header:
@@ -69,11 +70,13 @@ def _as_yaml(text: str, first_line: int) -> list[tuple[str, Any, int]]:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise yaml.YAMLError
-    budget, entries = [MAX_VALUES], []
+    budget = [MAX_VALUES]
+    entries = []
     for key_node, node in root.value:
         if not isinstance(key_node.value, str):
             raise yaml.YAMLError
-        key, line = usual_key(key_node.value), first_line + key_node.start_mark.line
+        key = usual_key(key_node.value)
+        line = first_line + key_node.start_mark.line
         value = node.value
         if not isinstance(value, str):
             value = _convert(node, text, key in TOOL_LISTS, budget, line, 0)

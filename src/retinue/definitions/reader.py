@@ -38,7 +38,8 @@ def read_definition(path: str, kind: Kind | None = None) -> Definition:
     except Unreadable as failure:
         definition.problems.append(failure.problem)
     if definition.error:
-        definition.tools, definition.inherits_tools = [], False
+        definition.tools = []
+        definition.inherits_tools = False
     return definition
 
 
@@ -82,7 +83,8 @@ def _read_header(definition: Definition) -> None:
     else:
         framed = frame(text)
         header = parse_header(framed.header, framed.header_line, definition.problems)
-    definition.fields, definition.lines = header.fields, header.lines
+    definition.fields = header.fields
+    definition.lines = header.lines
 
 
 def _interpret(definition: Definition) -> None:
@@ -129,7 +131,8 @@ def _read_tools(definition: Definition) -> None:
     keys = [key for key in order if key in definition.fields]
     if not keys:
         return
-    key, value = keys[0], definition.fields[keys[0]]
+    key = keys[0]
+    value = definition.fields[keys[0]]
     definition.lines["tools"] = definition.lines[key]
     if len(keys) > 1:
         cause = f"`{keys[1]}` is ignored, since `{key}` is given too."
@@ -141,7 +144,8 @@ def _read_tools(definition: Definition) -> None:
         definition.inherits_tools = settings.pop("*", True) is True
         definition.denied_tools += [name for name, on in settings.items() if not on]
         return
-    definition.tools, definition.inherits_tools = as_list(value), False
+    definition.tools = as_list(value)
+    definition.inherits_tools = False
     if definition.tools is None:
         definition.tools = []
         mend = "Write a list, such as `Read, Grep`."

@@ -11,7 +11,9 @@ def split_outside_parentheses(text: str, separators: str) -> list[str]:
     if "(" not in text:
         pieces = re.split(f"[{separators}]", text)
     else:
-        pieces, depth, start = [], 0, 0
+        pieces = []
+        depth = 0
+        start = 0
         for place, character in enumerate(text):
             depth = max(0, depth + (character == "(") - (character == ")"))
             if not depth and character in separators:

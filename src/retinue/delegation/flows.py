@@ -37,7 +37,8 @@ class Flow[Output = str](Agent[Output]):
             "output": None if returned in (type(None), Any) else returned,
         } | options
         super().__init__(name, inputs=self._parameters, **options)
-        self.function, self._context_parameter = function, context
+        self.function = function
+        self._context_parameter = context
         self.steps: list[Tool] = _named_in(function)
         """What it is known to call, for drawing."""
 
@@ -105,7 +106,8 @@ async def call_for_outcome(
     if prompt is not None:
         if arguments or not isinstance(tool, Agent):
             raise TypeError("Give an agent one prompt, or give named arguments.")
-        tool, arguments = TaskCall(tool), {"prompt": prompt}
+        tool = TaskCall(tool)
+        arguments = {"prompt": prompt}
     arguments = to_json(arguments)
     frame.save_flow_state()
     record = await place_call(frame, tool, arguments)

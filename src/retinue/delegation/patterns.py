@@ -42,7 +42,9 @@ class Pattern(Flow[Any]):
 
         names = ", ".join(step.name for step in steps)
         super().__init__(run, name, **{"description": f"Runs a {shape} of {names}."} | options)
-        self.pattern, self.members, self.steps = shape, list(steps), list(steps)
+        self.pattern = shape
+        self.members = list(steps)
+        self.steps = list(steps)
 
     def plus(self, *tools: ToolLike) -> Self:
         other = super().plus(*tools)

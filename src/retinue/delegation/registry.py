@@ -47,14 +47,14 @@ class TaskCall(Delegating):
     """A sub-agent as a tool that takes a prompt, whatever inputs it has of its own."""
 
     def __init__(self, assignee: Agent[Any] | SubAgent, relayed: bool = False) -> None:
-        self.name, self.assignee, self.relayed = assignee.name, assignee, relayed
+        self.name = assignee.name
+        self.assignee = assignee
+        self.relayed = relayed
         if isinstance(assignee, Agent):
             self.has_thread = True
-            self.kind, self.once, self.approval = (
-                assignee.kind,
-                assignee.once,
-                bool(assignee.approval),
-            )
+            self.kind = assignee.kind
+            self.once = assignee.once
+            self.approval = bool(assignee.approval)
         else:
             self.kind = "agent" if getattr(assignee, "resumable", False) else "effect"
 

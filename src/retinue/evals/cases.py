@@ -129,7 +129,8 @@ def read_cases(path: str | os.PathLike[str], skill: str | None = None) -> list[C
     table = read_yaml(path)
     if not isinstance(table, dict) or "cases" not in table:
         table = {"cases": table if isinstance(table, list) else [table] if table else []}
-    listed, defaults = table.pop("cases"), table.pop("defaults", None) or {}
+    listed = table.pop("cases")
+    defaults = table.pop("defaults", None) or {}
     if table or not listed or not isinstance(listed, list) or not isinstance(defaults, dict):
         raise ConfigError(
             f"{path}: write a list of cases, such as `- prompt: Buy a lamp`, at the top or under "
@@ -145,7 +146,8 @@ def read_cases(path: str | os.PathLike[str], skill: str | None = None) -> list[C
 
 
 def _case(given: Any, defaults: Json, path: str, skill: str | None) -> Case:
-    own, shared = _in_full(given, Case), _in_full(defaults, Case)
+    own = _in_full(given, Case)
+    shared = _in_full(defaults, Case)
     implied = {"uses": [skill]} if skill and "expect" not in own else {}
     if not (expect := implied | shared.get("expect", {}) | own.get("expect", {})):
         raise ConfigError("It expects nothing. Add `expect`, with `uses`, `calls` or `output`.")
@@ -162,7 +164,8 @@ def _case(given: Any, defaults: Json, path: str, skill: str | None) -> Case:
         case.workspace = os.path.join(os.path.dirname(path), case.workspace)
         if not os.path.isdir(case.workspace):
             raise ConfigError(f"Its workspace {case.workspace} is not a folder.")
-    case.name, case.source = case.name or case.prompt[0], path
+    case.name = case.name or case.prompt[0]
+    case.source = path
     return case
 
 

@@ -54,7 +54,8 @@ def failures(
     expect: Expect, did: Transcript, effects: list[tuple[str, Json]], root: Path
 ) -> list[str]:
     """A sentence for each expectation that does not hold."""
-    found, used = [], ", ".join(did.used) or "none"
+    found = []
+    used = ", ".join(did.used) or "none"
     ran = {*did.used, *(call.name for call in did.calls if call.kind == "flow")}
     for turn in did.tree.turns:
         if turn.status != (wanted := expect.status if turn is did.tree.turns[-1] else "done"):
@@ -76,7 +77,8 @@ def failures(
     for tool, arguments in () if expect.other_effects else effects:
         if not any(calls.matches(tool, arguments) and calls.times != 0 for calls in expect.calls):
             found.append(f"It tried an effect that was not asked for: {tool} {as_text(arguments)}")
-    said, shown = did.output.casefold(), repr(did.output[:200])
+    said = did.output.casefold()
+    shown = repr(did.output[:200])
     found += [f"The output lacks {t!r}: {shown}" for t in expect.output if t.casefold() not in said]
     found += [f"The output holds {t!r}: {shown}" for t in expect.not_output if t.casefold() in said]
     for name, text in expect.files.items():

@@ -71,9 +71,11 @@ def as_json(trials: Sequence[Trial]) -> Json:
 
 
 def as_junit(trials: Sequence[Trial], link: Callable[[Trial], str]) -> str:
-    root, add = ElementTree.Element("testsuites"), ElementTree.SubElement
+    root = ElementTree.Element("testsuites")
+    add = ElementTree.SubElement
     for model, own in by_model(trials).items():
-        sums, runs = summary(own), Counter[tuple[str, str]]()
+        sums = summary(own)
+        runs = Counter[tuple[str, str]]()
         counts = {"tests": len(own), "failures": len(own) - sums["passed"], "time": sums["seconds"]}
         suite = add(root, "testsuite", {key: f"{n:g}" for key, n in counts.items()}, name=model)
         for trial in own:

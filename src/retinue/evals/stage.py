@@ -29,7 +29,8 @@ class Stage(Hook):
         return request.path in self._consented
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        tool, case = call.tool, self._case
+        tool = call.tool
+        case = self._case
         if tool.relayed and ctx.path.rpartition("/")[0] in self._consented:
             return await proceed(ctx, call)
         _ = call.values  # A call that does not fit gets its usual error, and was never an attempt.
@@ -87,7 +88,8 @@ class Recorded(Model):
     name = "local:replay"
 
     def __init__(self, step: Step | None = None, label: str = "") -> None:
-        self._step, self._label = step, label
+        self._step = step
+        self._label = label
 
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
         if self._step is None:
@@ -101,12 +103,14 @@ class Recorded(Model):
 
 class Replay(Hook):
     def __init__(self, replies: dict[str, list[Step]]) -> None:
-        self._replies, self._given = replies, Counter[str]()
+        self._replies = replies
+        self._given = Counter[str]()
         self.overrun: list[str] = []
         """The paths that asked for a reply which was never recorded."""
 
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
-        steps, number = self._replies.get(ctx.path, []), self._given[ctx.path]
+        steps = self._replies.get(ctx.path, [])
+        number = self._given[ctx.path]
         if request.aside:
             frame_of(ctx).model = Recorded(Step("(A summary, which is not recorded.)"))
         elif number < len(steps):

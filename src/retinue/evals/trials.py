@@ -125,27 +125,31 @@ class _Runner:
         )
 
     async def run(self, case: Case, model: str | None) -> Trial:
-        stage, replay = Stage(case), Replay(case.replies)
+        stage = Stage(case)
+        replay = Replay(case.replies)
         with tempfile.TemporaryDirectory(prefix="retinue-eval-") as scratch:
             root = Path(scratch).resolve()
             await asyncio.to_thread(_furnish, root, case)
             hooks: list[Hook] = [stage, replay] if model == REPLAY else [stage]
             session = self.session(self.project.working_in(root), case, model, hooks)
-            trial, started = Trial(case, model or session.model.name, session.id), time.monotonic()
+            trial = Trial(case, model or session.model.name, session.id)
+            started = time.monotonic()
             trial.failures += await _converse(session, case, stage)
             trial.seconds = time.monotonic() - started
             end_leftovers(session.id)
             did = Transcript(await session.events())
             trial.failures += failures(case.expect, did, list(stage.effects.values()), root)
         trial.failures += [f"{path} went past its recording." for path in replay.overrun]
-        trial.used, trial.cost = did.used, did.cost()
+        trial.used = did.used
+        trial.cost = did.cost()
         trial.usage = sum((turn.total_usage() for turn in did.tree.turns), Usage())
         if case.expect.rubric and model != REPLAY:
             trial.failures += await self._judge(case.expect.rubric, did, session)
         return trial
 
     async def _judge(self, rubric: str, did: Transcript, judged: Session[Any]) -> list[str]:
-        model, aliases = self.judge or judged.model, self.project.aliases
+        model = self.judge or judged.model
+        aliases = self.project.aliases
         session = Session(JUDGE, model=model, models=aliases, store=":memory:")
         result = await session.send(brief_for_judge(rubric, did))
         await session.store.delete(session.id)
@@ -156,7 +160,8 @@ class _Runner:
 
 async def _converse(session: Session[Any], case: Case, stage: Stage) -> list[str]:
     """Play the user, and give what went wrong in doing so."""
-    answers, problems = iter(case.answers), []
+    answers = iter(case.answers)
+    problems = []
 
     async def settle(result: Result[Any]) -> Result[Any]:
         request = result.pending[0]

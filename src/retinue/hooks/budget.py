@@ -16,7 +16,8 @@ from retinue.runtime.frame import frame_of
 class Budget(Hook):
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         frame = frame_of(ctx)
-        limits, turn = frame.run.setup.limits, frame.record.turn
+        limits = frame.run.setup.limits
+        turn = frame.record.turn
         if frame.replies:  # A hook is asking again.
             frame.store_usage()
         if limits.tokens < inf:
@@ -30,7 +31,8 @@ class Budget(Hook):
                         f"The price of {model} is unknown, so use another limit (limit: dollars).",
                         shared=True,
                     )
-                turn.dollars, turn.priced = turn.dollars + price, turn.priced + 1
+                turn.dollars = turn.dollars + price
+                turn.priced = turn.priced + 1
             if turn.dollars >= limits.dollars:
                 raise LimitReached(
                     f"The turn has cost ${turn.dollars:.4f} (limit: dollars).", shared=True

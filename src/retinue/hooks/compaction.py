@@ -47,7 +47,8 @@ class Compaction(Hook):
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         if request.aside:
             return await proceed(ctx, request)
-        conversation, model = Conversation(ctx), ctx.model
+        conversation = Conversation(ctx)
+        model = ctx.model
         size = _size(request, conversation.summarised)
         if size > LONG and model.window is None:
             model.window = await model.find_window() or 0
@@ -83,7 +84,8 @@ def _size(request: ModelRequest, measured: int) -> int:
 
 async def compact(conversation: Conversation, window: int, kept: float = KEPT) -> bool:
     """Replace the older messages by a summary. False if there is nothing to shorten."""
-    messages, present = conversation.messages, conversation.task_place
+    messages = conversation.messages
+    present = conversation.task_place
     cut = _cut(messages, window * kept)
     if present is not None and not any(isinstance(one, Reply) for one in messages[present:]):
         cut = min(cut, present)  # The model has yet to read it, and must do so whole.

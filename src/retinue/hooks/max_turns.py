@@ -17,7 +17,8 @@ class MaxTurns(Hook):
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         frame = frame_of(ctx)
-        outcome, most = await proceed(frame, prompt), frame.agent.max_turns
+        outcome = await proceed(frame, prompt)
+        most = frame.agent.max_turns
         if most and _steps(frame) >= most and outcome.status == "done":
             return replace(outcome, status="limited", note=_used_up(frame))
         return outcome

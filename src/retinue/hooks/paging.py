@@ -21,7 +21,8 @@ async def read_output(ctx: Context, call: str, offset: int) -> str:
     outcome = await Conversation(ctx).outcome_of(call)
     if not (outcome and outcome.shown):
         raise ToolError("None of your results was cut under that name.")
-    text, start = outcome.text, max(offset, 0)
+    text = outcome.text
+    start = max(offset, 0)
     end = start + outcome.shown
     return text[start:end] + (f"\n[Read on with offset={end}.]" if text[end:] else "")
 
@@ -39,7 +40,8 @@ class Paging(Hook):
     extra_tools = tuple(map(_reader, NAMES))
 
     def show_outcome(self, ctx: Context, tool: Tool, outcome: Outcome) -> Outcome:
-        limit, length = ctx.limits.result_characters, len(outcome.text)
+        limit = ctx.limits.result_characters
+        length = len(outcome.text)
         if length <= limit or tool.is_shown_whole:
             return outcome
         name = NAMES[NAMES[0] in Conversation(ctx).tools]

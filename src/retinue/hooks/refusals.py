@@ -79,7 +79,8 @@ def _reductions(
     # An earlier turn was refused too. Its message is the first suspect, and then what came before.
     texts = fresh | dict.fromkeys(failed, gone)
     yield texts
-    reach, end = 2, min(failed)
+    reach = 2
+    end = min(failed)
     while True:
         suspects = range(max(end - reach, 0), max(end, present or 0))
         older = {place: _stub(messages[place], gone) for place in suspects if place != present}

@@ -45,7 +45,8 @@ def _all_refused(step: list[CallRecord]) -> bool:
 
 
 def _is_stuck(frame: Frame) -> bool:
-    record, steps = frame.record, frame.progress.steps
+    record = frame.record
+    steps = frame.progress.steps
     results: list[Outcome] = []
     for back in range(len(steps) - 2, -1, -1):
         same = [

@@ -77,7 +77,8 @@ async def _share(frame: Frame, first: CallRecord, note: str) -> Outcome:
 
 
 def _waiting_twin(frame: Frame, call: Call) -> CallRecord | None:
-    history, record = frame.run.history, frame.record
+    history = frame.run.history
+    record = frame.record
     if record.kind or call.tool.polling or frame.path in history.asked:
         return None
     identity = _identity_if_valid(call)
@@ -147,7 +148,8 @@ def _identity_if_valid(call: Call) -> str | None:
 
 def claim(frame: Frame, call: Call) -> CallRecord:
     """The turn's first call with these values. Stored, since a resume may run in any order."""
-    key, calls = _identity(call), frame.run.history.calls
+    key = _identity(call)
+    calls = frame.run.history.calls
     if first := CLAIMS.get(frame, key):
         return calls[first]
     if not frame.record.turn.salt:  # Format 1 worked identities out otherwise.

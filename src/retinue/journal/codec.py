@@ -155,7 +155,9 @@ def _fits(value: Any, kind: type) -> bool:
 
 def _shallow(body: bytes) -> bytes:
     """The same JSON, with null for whatever is nested too deep."""
-    kept, depth, start = [], 0, 0
+    kept = []
+    depth = 0
+    start = 0
     for token in _BRACKETS.finditer(body):
         if token[0] in (b"[", b"{"):
             depth += 1

@@ -32,7 +32,9 @@ class Lease:
     """The right to write one session."""
 
     def __init__(self, writer: _Writer, session: str, holding: Holding, length: int) -> None:
-        self._writer, self.session, self.holding = writer, session, holding
+        self._writer = writer
+        self.session = session
+        self.holding = holding
         self.journal = writer.journal
         self.length = self.committed = length
         self.held = True
@@ -77,7 +79,8 @@ class Lease:
         """Commit and let go. Unless forced, it keeps the lease if the inbox holds more."""
         if self.held:
             write = self._next_write()
-            write.release, write.force = status, force
+            write.release = status
+            write.force = force
             await self._writer.flush(False)
         if self.error:
             raise self.error
@@ -92,7 +95,8 @@ class Lease:
 
     def take_mail(self) -> list[Command]:
         """The caller must append what the posts cause before it awaits anything."""
-        mail, self.mail = self.mail, []
+        mail = self.mail
+        self.mail = []
         self._next_write().taken = self._taken = self._read
         return mail
 
@@ -112,7 +116,8 @@ class _Writer:
     """Group commit and inbox polling for the leases of one event loop. It ends with the last."""
 
     def __init__(self, journal: Journal, loop: asyncio.AbstractEventLoop) -> None:
-        self.journal, self._loop = journal, loop
+        self.journal = journal
+        self._loop = loop
         self.leases: dict[Holding, Lease] = {}
         self.writes: dict[Lease, Write] = {}
         self._waiters: list[asyncio.Future[None]] = []
@@ -141,7 +146,8 @@ class _Writer:
             while self.leases:
                 await self._wake
                 self._wake = self._loop.create_future()
-                waiters, self._waiters = self._waiters, []
+                waiters = self._waiters
+                self._waiters = []
                 await self._commit()
                 _settle(waiters)
                 if self._due:
@@ -156,7 +162,9 @@ class _Writer:
 
     async def _commit(self) -> None:
         batch = {lease: write for lease, write in self.writes.items() if lease.held}
-        sync, self._sync, self.writes = self._sync, False, {}
+        sync = self._sync
+        self._sync = False
+        self.writes = {}
         if not batch:
             return
         try:
@@ -187,7 +195,8 @@ class _Writer:
     def _drop(self, lease: Lease, error: StoreError | None) -> None:
         del self.leases[lease.holding]
         self.journal.forget(lease.holding)
-        lease.held, lease.error = False, error
+        lease.held = False
+        lease.error = error
         if error:
             lease.on_change()
 

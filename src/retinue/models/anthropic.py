@@ -140,7 +140,8 @@ class _Reader(Reader):
         self._written: dict[str, str] = {}
         """Each call's arguments as they were streamed, which may be cut off."""
         self._counts: Json = {}
-        self._usage, self._context = Usage(1), 0
+        self._usage = Usage(1)
+        self._context = 0
         self._stop: str | None = None
 
     def event(self, data: bytes) -> None:
@@ -222,13 +223,17 @@ class _Reader(Reader):
             if block["type"] in ("text", "thinking"):
                 block[block["type"]] = block.get(block["type"], "") + "".join(pieces)
             elif written := "".join(pieces):
-                self._written[block["id"]], block["input"] = written, json_object(written) or {}
+                self._written[block["id"]] = written
+                block["input"] = json_object(written) or {}
             elif block["type"] == "tool_use":
                 block.setdefault("input", {})
-        counts, self._open, self._stop = self._counts, {}, stop
+        counts = self._counts
+        self._open = {}
+        self._stop = stop
         read = counts.get("cache_read_input_tokens") or 0
         kept = counts.get("cache_creation_input_tokens") or 0
         thought = (counts.get("output_tokens_details") or {}).get("thinking_tokens") or 0
-        fresh, output = counts.get("input_tokens") or 0, counts.get("output_tokens") or 0
+        fresh = counts.get("input_tokens") or 0
+        output = counts.get("output_tokens") or 0
         self._context = (fresh + read + kept + output) * bool(self._usage.input_tokens)
         self._usage += Usage(0, fresh + read + kept, output, read, kept, thought)

@@ -9,7 +9,9 @@ from retinue.models.failures import with_status
 class Fallback(Model):
     def __init__(self, first: Model, *others: Model) -> None:
         self.models = (first, *others)
-        self.name, self.at_vendor, self.window = first.name, first.at_vendor, first.window
+        self.name = first.name
+        self.at_vendor = first.at_vendor
+        self.window = first.window
         self.is_steered = any(model.is_steered for model in self.models)
         self.searches = all(model.searches for model in self.models)
 

@@ -149,7 +149,8 @@ class _Reader(Reader):
         self._parts: list[Json] = []
         self._sources: list[str] = []
         self._counts: Json = {}
-        self._usage, self._context = Usage(1), 0
+        self._usage = Usage(1)
+        self._context = 0
         self._finish: str | None = None
         self._token: str | None = None
 
@@ -175,22 +176,24 @@ class _Reader(Reader):
                 self._sources += [chunk["web"]["uri"] for chunk in chunks if "web" in chunk]
 
     def sequel(self, body: bytes) -> bytes | None:
-        counts, self._counts = self._counts, {}
-        thought, cached = (
-            counts.get("thoughtsTokenCount", 0),
-            counts.get("cachedContentTokenCount", 0),
-        )
+        counts = self._counts
+        self._counts = {}
+        thought = counts.get("thoughtsTokenCount", 0)
+        cached = counts.get("cachedContentTokenCount", 0)
         read = counts.get("promptTokenCount", 0) + counts.get("toolUsePromptTokenCount", 0)
         written = counts.get("candidatesTokenCount", 0) + thought
         self._context = (read + written) * bool(self._usage.input_tokens)
         self._usage += Usage(0, read, written, cached, 0, thought)
         if self._finish != "CONTINUATION" or not self._token:
             return None
-        token, self._token, self._finish = self._token, None, None
+        token = self._token
+        self._token = None
+        self._finish = None
         return b'%b,"continuationToken":%b}' % (body[:-1], encode(token))
 
     def reply(self) -> Reply:
-        finish, parts = self._finish, _joined(self._parts)
+        finish = self._finish
+        parts = _joined(self._parts)
         if finish in _WORTH_RETRYING or finish == "MISSING_THOUGHT_SIGNATURE":
             raise ModelError(
                 f"its reply broke off ({finish or 'no end'})", retryable=finish in _WORTH_RETRYING

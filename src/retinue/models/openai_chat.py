@@ -122,7 +122,8 @@ _media_of = attrgetter("media")
 
 def _with_attachments(messages: Sequence[Message]) -> list[Message]:
     """A result holds only text here, so its media follow the last result as a user's message."""
-    arranged, waiting = list[Message](), list[Message]()
+    arranged = list[Message]()
+    waiting = list[Message]()
     for message in messages:
         if not isinstance(message, ToolMessage):
             arranged += waiting

@@ -30,7 +30,8 @@ class Bridge(Model):
         except (ImportError, ValueError, exceptions.UserError) as error:
             raise ConfigError(f"pydantic-ai cannot use {model}: {error}") from None
         spec = model if isinstance(model, str) else f"{model.system}:{model.model_name}"
-        self.name, self.window = f"pydantic-ai:{spec}", window
+        self.name = f"pydantic-ai:{spec}"
+        self.window = window
         self._settings: Json = settings or {}
 
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
@@ -133,7 +134,8 @@ class Bridge(Model):
 
 def _finish_reason(response: messages.ModelResponse) -> str | None:
     """pydantic-ai's word for it, or the server's own where pydantic-ai does not know that one."""
-    reason, servers = response.finish_reason, (response.provider_details or {}).get("finish_reason")
+    reason = response.finish_reason
+    servers = (response.provider_details or {}).get("finish_reason")
     if response.state != "complete" and reason != "content_filter":
         return response.state
     if reason == "stop" and response.provider_url and not servers:

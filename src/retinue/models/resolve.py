@@ -86,7 +86,9 @@ class Models:
     def __init__(
         self, aliases: Mapping[str, Choice], main: Choice | None, default: str | None
     ) -> None:
-        self._aliases, self._main, self._default = aliases, main, default
+        self._aliases = aliases
+        self._main = main
+        self._default = default
         self._built: dict[str, Model] = {}
 
     @cached_property

@@ -40,7 +40,8 @@ class Approval(Hook):
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
         frame = frame_of(ctx)
-        tool, policy = call.tool, Policy.at(frame)
+        tool = call.tool
+        policy = Policy.at(frame)
         governed = tool if isinstance(tool, DeclaresAccess) else None
         # A request that was opened stays binding, even if nothing would ask for one now.
         asked = frame.has_requested("approval")
@@ -99,7 +100,8 @@ def _was_asked_above(frame: Frame, call: Call) -> bool:
 
 def _grant(frame: Frame, call: Call, unsettled: Sequence[Access]) -> tuple[str, ...]:
     """The rules that would spare such a call its approval. Empty if none can."""
-    name, policy = call.tool.name, Policy.at(frame)
+    name = call.tool.name
+    policy = Policy.at(frame)
     rules = [_grant_for(name, access) for access in unsettled]
     if all(rules) and not any(policy.restriction(call, name, access) for access in unsettled):
         return tuple(dict.fromkeys(rules))
@@ -134,7 +136,8 @@ def _grant_for(tool: str, access: Access) -> str:
 
 
 async def demands_approval(frame: Frame, call: Call) -> bool:
-    values, approval = call.values, call.tool.approval
+    values = call.values
+    approval = call.tool.approval
     if not callable(approval):
         return bool(approval)
     named = values if isinstance(values, dict) else vars(values)

@@ -75,7 +75,8 @@ class Rule:
         match = _RULE.fullmatch(text.strip())
         if not match or (match[2] is not None and not match[2].strip()):
             raise ConfigError(f"{text!r} is not a rule. Write Tool or Tool(specifier).")
-        name, specifier = _ALIASES.get(match[1], match[1]), match[2] and match[2].strip()
+        name = _ALIASES.get(match[1], match[1])
+        specifier = match[2] and match[2].strip()
         if "*" in name and not restricts and not re.match(r"mcp__[^*]+__", name):
             raise ConfigError(f"The allow rule {text!r} is too wide. Name a tool or an MCP server.")
         return cls(text, name, None if specifier == "*" else specifier, restricts, source)
@@ -197,7 +198,8 @@ def _command_matches(pattern: str, command: str) -> bool:
 
 
 def _host_matches(pattern: str, host: str) -> bool:
-    pattern, host = pattern.lower().rstrip("."), host.lower().rstrip(".")
+    pattern = pattern.lower().rstrip(".")
+    host = host.lower().rstrip(".")
     if pattern == "*":
         return True
     any_subdomain = pattern.startswith("*.")
@@ -228,11 +230,13 @@ def _path_matcher(pattern: str, restricts: bool, source: str, root: str) -> Call
     for base, glob in _anchors(pattern, restricts, source, root):
         fixed = re.match(r"(/[^/*?\[\\]*(?=/))*", glob)  # The folders before any wildcard.
         assert fixed
-        base, spec = os.path.normpath(base + fixed[0]).replace("//", "/"), glob[fixed.end() :]
+        base = os.path.normpath(base + fixed[0]).replace("//", "/")
+        spec = glob[fixed.end() :]
         spec = "/**" if spec == "/" else spec  # It ends in a slash, and so names that folder.
         lines = [spec, *[f"/{spec[:-3].lstrip('/')}"] * (spec.endswith("/**") and spec != "/**")]
         try:
-            places, compiled = {base, os.path.realpath(base)}, GitIgnoreSpec.from_lines(lines)
+            places = {base, os.path.realpath(base)}
+            compiled = GitIgnoreSpec.from_lines(lines)
             readable = any(line.include for line in compiled.patterns)
         except ValueError, re.error:
             readable = False

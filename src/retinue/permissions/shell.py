@@ -54,7 +54,8 @@ def _language() -> Language:
 
 @lru_cache(maxsize=64)
 def parse(text: str) -> Parsed:
-    parsed, source = Parsed(), text.encode(errors="replace")
+    parsed = Parsed()
+    source = text.encode(errors="replace")
     nodes = (
         [] if len(text) > MAX_LENGTH else list(_walk(Parser(_language()).parse(source).root_node))
     )
@@ -91,7 +92,8 @@ def _text(node: Node) -> str:
 
 def _is_plain(nodes: list[Node], source: bytes) -> bool:
     """The grammar is not bash's own, so each token and each gap between two is checked too."""
-    end, previous = 0, ""
+    end = 0
+    previous = ""
     for node in nodes:
         if node.type not in _PLAIN_NODES or node.is_missing:
             return False
@@ -101,7 +103,8 @@ def _is_plain(nodes: list[Node], source: bytes) -> bool:
             return False
         if node.child_count:
             continue
-        gap, text = source[end : node.start_byte], _text(node)
+        gap = source[end : node.start_byte]
+        text = _text(node)
         if gap.strip(b" \t\n") or (node.type == "comment" and end and not gap):
             return False
         if node.type in ("word", "number") and (not text or _ODD_WORD.search(text)):
@@ -110,7 +113,8 @@ def _is_plain(nodes: list[Node], source: bytes) -> bool:
             return False
         if previous == "comment" and b"\n" not in gap:
             return False
-        end, previous = node.end_byte, node.type
+        end = node.end_byte
+        previous = node.type
     return not source[end:].strip(b" \t\n") and not re.search(rb"[\0\r]", source)
 
 
@@ -138,7 +142,8 @@ def _add_command(node: Node, parsed: Parsed) -> bool:
         words = words[wrapper[0].count(" ") :]
     if not words:
         return False
-    program, arguments = os.path.basename(words[0]), words[1:]
+    program = os.path.basename(words[0])
+    arguments = words[1:]
     runs_another = program in _RUNS_ANOTHER or (program == "find" and (
         fed or any(_FIND_ACTIONS.fullmatch(word) for word in arguments)
     ))  # fmt: skip

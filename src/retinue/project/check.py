@@ -162,10 +162,12 @@ def _check_links(file: Definition, text: str, start: int) -> Iterator[Problem]:
     if file.kind != "skill" or "](" not in text:
         return
     prose = _CODE.sub(lambda code: "\n" * code[0].count("\n"), text[start:])
-    line, seen = text.count("\n", 0, start) + 1, 0
+    line = text.count("\n", 0, start) + 1
+    seen = 0
     for link in _LINK.finditer(prose):
         if not os.path.exists(os.path.join(os.path.dirname(file.path), unquote(link[1]))):
-            line, seen = line + prose.count("\n", seen, link.start()), link.start()
+            line = line + prose.count("\n", seen, link.start())
+            seen = link.start()
             cause = f"It links to {link[1]}, which is missing."
             yield Problem("warning", line, cause, "Add the file, or mend the link.")
 

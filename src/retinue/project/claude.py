@@ -20,7 +20,8 @@ class ClaudeSettings:
     """Other keys of these files are for Claude Code, and are passed over."""
 
     def __init__(self, base: str, trusted: bool, ignored: list[str]) -> None:
-        self._base, self._ignored = base, ignored
+        self._base = base
+        self._ignored = ignored
         self.rules: list[tuple[Rules, str]] = []
         """Each with the folder to which its paths are relative."""
         self.hooks: list[CommandHooks] = []

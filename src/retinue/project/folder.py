@@ -107,7 +107,8 @@ class Folder:
             if place != home or place == self.folder:
                 finder.add_usual(place, PROJECT_FOLDERS)
         self.ignored += [f"the link {path}" for path in dict.fromkeys(finder.escapes)]
-        finder.confined_to, finder.scope = None, "user"
+        finder.confined_to = None
+        finder.scope = "user"
         _add_configured(finder, self.user, user_folder())
         finder.add_usual(user_folder(), {"skills": ("skills",), "agents": ("agents",)})
         finder.add_usual(home, HOME_FOLDERS)

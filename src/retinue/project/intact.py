@@ -22,7 +22,8 @@ class Intact(Hook):
     """
 
     def __init__(self, files: Finder, team: Team) -> None:
-        self._files, self._team = files, team
+        self._files = files
+        self._team = team
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         frame = frame_of(ctx)

@@ -52,7 +52,8 @@ def as_given(folder: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(folder)
     if not os.path.isabs(path):
         path = os.path.join(_working_directory(), path)
-    tidy, real = os.path.normpath(path), os.path.realpath(path)
+    tidy = os.path.normpath(path)
+    real = os.path.realpath(path)
     return tidy if os.path.realpath(tidy) == real else real  # `link/..` is not where `link` is.
 
 

@@ -41,7 +41,8 @@ def default_modules(base: str) -> list[str]:
 
 
 def load_code(paths: list[str]) -> Code:
-    code, names = Code(), dict[str, object]()
+    code = Code()
+    names = dict[str, object]()
     before = set(sys.modules)
     for path in paths:
         module = import_file(path)

@@ -86,7 +86,9 @@ class Project(Folder):
         other = self.reopen(replace(launch, folder=self.folder))  # A link may have moved on.
         other.launch = replace(other.launch, folder=self.launch.folder)
         if other.trusted == self.trusted:
-            other.files, other.code, other._served = self.files, self.code, self._served
+            other.files = self.files
+            other.code = self.code
+            other._served = self._served
         return other
 
     def _build_team(self) -> Team:
@@ -110,7 +112,9 @@ class Project(Folder):
 
     def permissions(self, agent: str) -> list[Permissions]:
         """The first holds the session's mode, which the others can only narrow."""
-        own, users, launch = self.settings.permissions, self.user.permissions, self.launch
+        own = self.settings.permissions
+        users = self.user.permissions
+        launch = self.launch
         layers = [
             (Rules(launch.mode, launch.allow, [], launch.deny), self.folder),
             (own, self.base),
@@ -178,7 +182,8 @@ class Project(Folder):
         launch = LaunchOptions.of(info) if info.origin else replace(self.launch, agent=info.agent)
         if launch.cluster or self.cluster:  # Whether its sender trusted a folder is no matter here.
             launch = replace(launch, trust=self.trusted)
-        own, flags = _flags(self.launch), _flags(launch)
+        own = _flags(self.launch)
+        flags = _flags(launch)
         if flags != own and flags not in self._variants:
             if len(self._variants) >= 100:
                 self._variants.clear()

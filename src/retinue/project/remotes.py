@@ -25,7 +25,8 @@ def servers_in(folder: str) -> Json:
 
 
 def servers_of_plugin(folder: str) -> Json:
-    manifest, servers = read_manifest(folder), servers_in(folder)
+    manifest = read_manifest(folder)
+    servers = servers_in(folder)
     listed = manifest.get("mcpServers") or {}
     servers |= _unwrapped(
         read_json(f"{folder}/{listed}") if isinstance(listed, str) else listed, folder

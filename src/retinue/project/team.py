@@ -48,7 +48,8 @@ def load_tasks(
     built_in: bool = True,
 ) -> Tasks:
     """The `Task` tool over the agent files in these folders, whose tools come from `tools`."""
-    finder, tools = Finder(), list(tools)
+    finder = Finder()
+    tools = list(tools)
     for folder in folders:
         finder.add(locate(os.fspath(folder)), "agents")
     warn_of_unusable(finder.found)
@@ -73,8 +74,10 @@ class Team:
         trusted: bool = False,
         served: Sequence[Tool] = (),
     ) -> None:
-        self.workspace, self.folder = workspace, workspace.root if workspace else os.getcwd()
-        self.agent_files, self.skill_files = files.named("agent"), files.named("skill")
+        self.workspace = workspace
+        self.folder = workspace.root if workspace else os.getcwd()
+        self.agent_files = files.named("agent")
+        self.skill_files = files.named("skill")
         skills = {name: Skill.of(file) for name, file in self.skill_files.items() if not file.error}
         skills |= {skill.name: skill for skill in code.skills}
         self.skills = _ProjectSkills(self, skills.values(), semantic=semantic, trusted=trusted)
@@ -102,7 +105,8 @@ class Team:
     def main(self, name: str | None) -> Agent[Any]:
         if name is None:
             return Agent("main", MAIN_INSTRUCTIONS, tools=self.pool.values())
-        agent, file = self.need(name), self.agent_files.get(name)
+        agent = self.need(name)
+        file = self.agent_files.get(name)
         extras: list[Member] = [self.workspace.instructions] if self.workspace else []
         if (
             file
@@ -197,7 +201,8 @@ class Team:
         return [CommandHooks(table, definition.path, self.folder, variables, mark)]
 
     def _flow(self, definition: Definition) -> Agent[Any]:
-        name, pattern = definition.name, definition.text("flow")
+        name = definition.name
+        pattern = definition.text("flow")
         if pattern not in ("sequence", "parallel", "loop"):
             raise ConfigError(f"{definition.path}: `flow` is sequence, parallel or loop.")
         if name in self._flows_begun:
@@ -255,7 +260,8 @@ class _ProjectSkills(Skills):
 
     def __init__(self, team: Team, skills: Iterable[Skill], **options: Any) -> None:
         super().__init__(skills, **options)
-        self._team, self._project = team, team.folder
+        self._team = team
+        self._project = team.folder
         self._command_hooks: dict[str, list[Hook]] = {}
 
     def hooks(self) -> Sequence[Hook]:
@@ -272,8 +278,10 @@ class _ProjectSkills(Skills):
         return hooks
 
     def fork(self, skill: Skill) -> Agent[Any]:
-        team, definition = self._team, skill.definition
-        name, hooks = definition.text("agent"), team.hooks_for(definition)
+        team = self._team
+        definition = skill.definition
+        name = definition.text("agent")
+        hooks = team.hooks_for(definition)
         if name is None or name not in team.agent_files:
             if name:
                 log.warning(f"{definition.path}: there is no agent {name}, so a plain one is used.")

@@ -14,7 +14,8 @@ from retinue.workspace.workspace import Workspace
 
 def workspace_for(folder: Folder, root: str) -> Workspace:
     """It may read the skills, and must not change whatever the project itself runs."""
-    own, users = folder.settings.sandbox, folder.user.sandbox
+    own = folder.settings.sandbox
+    users = folder.user.sandbox
     enabled = (
         own.enabled and users.enabled if folder.launch.sandbox is None else folder.launch.sandbox
     )

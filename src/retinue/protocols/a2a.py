@@ -60,7 +60,8 @@ class RemoteAgent(Flow[str]):
         except httpx.InvalidURL:
             raise ConfigError(f"The URL of the remote agent {name} cannot be read.") from None
         path = card.path if card.path.endswith(".json") else card.path.rstrip("/") + CARD
-        self._card_url, self._headers = card.copy_with(path=path), checked_headers(headers or {})
+        self._card_url = card.copy_with(path=path)
+        self._headers = checked_headers(headers or {})
         self._send_tool = FunctionTool(self._send, name="a2a_send")
         self._follow_tool = FunctionTool(
             self._follow, name="a2a_follow", read_only=True, timeout=LONGEST
@@ -83,7 +84,8 @@ class RemoteAgent(Flow[str]):
             sent = await ctx.call(self._send_tool, text=text)
             if not isinstance(sent, dict):  # It answered at once, with no task.
                 return Outcome(sent)
-            task, answered = sent, None
+            task = sent
+            answered = None
             while "question" in (
                 stands := await ctx.call(self._follow_tool, **task, answered=answered)
             ):
@@ -148,7 +150,8 @@ class RemoteAgent(Flow[str]):
         self, ctx: Context, task: str, conversation: str, answered: str | None
     ) -> Json:
         """Until the task ends, or has a question other than the one that was `answered`."""
-        last_heard, told = time.monotonic(), None
+        last_heard = time.monotonic()
+        told = None
         while True:
             try:
                 async with self._client(streaming=True) as (client, streams):

@@ -83,7 +83,8 @@ class Mcp(Toolset):
             > BUDGET
         ):
             for tool in tools.values():
-                tool.requires, tool.companion = frozenset([FOUND.at(tool.name)]), _SEARCH
+                tool.requires = frozenset([FOUND.at(tool.name)])
+                tool.companion = _SEARCH
         return list(tools.values())
 
 
@@ -151,11 +152,14 @@ def _on_its_loop(work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
 class _McpTool(DeclaresAccess):
     """A flow, since the server may ask questions. Each exchange with it is an effect below."""
 
-    kind, changes = "flow", True
+    kind = "flow"
+    changes = True
 
     def __init__(self, server: str, connection: Connection, address: Address, tool: Any) -> None:
-        self.name, self.description = f"mcp__{server}__{tool.name}", (tool.description or "")[:2048]
-        self._shape, self._connection = _Schema(tool.input_schema), connection
+        self.name = f"mcp__{server}__{tool.name}"
+        self.description = (tool.description or "")[:2048]
+        self._shape = _Schema(tool.input_schema)
+        self._connection = connection
         self._exchange = _Exchange(self.name, tool.name, connection, address)
 
     @property
@@ -179,7 +183,8 @@ class _McpTool(DeclaresAccess):
         return [Access("tool")]
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        arguments, earlier = values, list[Json]()
+        arguments = values
+        earlier = list[Json]()
         try:
             while (
                 outcome := await make_call(frame_of(ctx), self._exchange, arguments)
@@ -239,10 +244,13 @@ async def _ask(ctx: Context, question: Json, live: bool) -> Json:
 
 
 class _Exchange(Tool):
-    relayed, shape = True, _Schema({})
+    relayed = True
+    shape = _Schema({})
 
     def __init__(self, name: str, own_name: str, connection: Connection, address: Address) -> None:
-        self.name, self._own_name, self._connection = name, own_name, connection
+        self.name = name
+        self._own_name = own_name
+        self._connection = connection
         self.timeout = address.timeout and address.timeout / 1000
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
@@ -295,7 +303,8 @@ def _plain(model: Any) -> Json:
 
 
 def _outcome(contents: Sequence[Any], status: Any = "done") -> Outcome:
-    texts, media = [], []
+    texts = []
+    media = []
     for item in (getattr(content, "resource", content) for content in contents):
         data = getattr(item, "data", None) or getattr(item, "blob", None)
         if data and item.mime_type in _SHOWN:
@@ -308,11 +317,13 @@ def _outcome(contents: Sequence[Any], status: Any = "done") -> Outcome:
 
 
 class _Resources(DeclaresAccess):
-    kind, read_only = "read", True
+    kind = "read"
+    read_only = True
     shape = _Schema({"properties": {"uri": {"type": "string"}}})
 
     def __init__(self, server: str, connection: Connection) -> None:
-        self.name, self._connection = f"mcp__{server}__read_resource", connection
+        self.name = f"mcp__{server}__read_resource"
+        self._connection = connection
         self.description = f"Read a resource of {server}; with no uri, list them."
 
     def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:

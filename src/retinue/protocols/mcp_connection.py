@@ -95,7 +95,8 @@ def reason_of(error: BaseException) -> str:
 async def _all_tools(client: Client) -> list[types.Tool]:
     """Each new client needs this, to learn which arguments a server wants in headers."""
     tools: list[types.Tool] = []
-    cursor, more = None, bool(client.server_capabilities.tools)
+    cursor = None
+    more = bool(client.server_capabilities.tools)
     while more:
         page = await client.list_tools(cursor=cursor)
         tools += page.tools
@@ -107,7 +108,8 @@ class Connection:
     """Every method runs on the servers' loop."""
 
     def __init__(self, address: Address, start_timeout: float) -> None:
-        self._address, self._start_timeout = address, start_timeout
+        self._address = address
+        self._start_timeout = start_timeout
         self._ready: asyncio.Future[Client] | None = None
         self._holder: asyncio.Task[None] | None = None
         self._stop = asyncio.Event()
@@ -117,13 +119,15 @@ class Connection:
     async def client(self) -> Client:
         """It starts the server if that is not running."""
         if self._ready is None or self._holder is None or self._holder.done():
-            self._ready, self._stop = asyncio.get_running_loop().create_future(), asyncio.Event()
+            self._ready = asyncio.get_running_loop().create_future()
+            self._stop = asyncio.Event()
             self._holder = asyncio.create_task(self._hold(self._ready, self._stop))
             _connections.add(self)
         return self._ready.result() if self._ready.done() else await asyncio.shield(self._ready)
 
     async def close(self) -> None:
-        holder, self._holder = self._holder, None
+        holder = self._holder
+        self._holder = None
         _connections.discard(self)
         self._stop.set()
         if holder:

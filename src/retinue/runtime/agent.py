@@ -80,13 +80,20 @@ class Agent[Output = str](Speaker):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise ConfigError(f"An agent's first argument is its name, which cannot be {name!r}.")
-        self.name, self.instructions, self.model = name, instructions, model
+        self.name = name
+        self.instructions = instructions
+        self.model = model
         self.description = description or f"Hand a task to the {name} agent."
-        self.approval, self.once, self.output_key = approval, once, output_key
+        self.approval = approval
+        self.once = once
+        self.output_key = output_key
         if after_turn not in ("return", "report", "stay"):
             raise ConfigError(f"after-turn is return, report or stay, not {after_turn!r}.")
-        self.transfers, self.after_turn = list(transfers), after_turn
-        self.transfer_back, self.effort, self.max_turns = transfer_back, effort, max_turns
+        self.transfers = list(transfers)
+        self.after_turn = after_turn
+        self.transfer_back = transfer_back
+        self.effort = effort
+        self.max_turns = max_turns
         self._inputs = None if inputs is None else shape_of(inputs, f"The inputs of {name}")
         if self._inputs and self._inputs.schema.get("type") != "object":
             raise ConfigError(f"The inputs of {name} must be named: a map, a model or a dataclass.")
@@ -189,13 +196,15 @@ class Agent[Output = str](Speaker):
 async def run_agent(ctx: Context, prompt: str) -> Outcome:
     """The innermost turn hook."""
     frame = frame_of(ctx)
-    record, progress = frame.record, frame.progress
+    record = frame.record
+    progress = frame.progress
     if frame.agent.kind == "flow":
         has_begun = bool(record.made) or (frame.path, "1") in frame.run.history.reads
     else:
         has_begun = bool(progress.steps or progress.answer)
     frame.checkpoint(is_repeat=has_begun and frame.answer is None)
-    hooks, frame.answer = frame.begin_stage(""), None
+    hooks = frame.begin_stage("")
+    frame.answer = None
     try:
         if frame.run.history.background:
             background.restart(frame)
@@ -232,8 +241,11 @@ async def _run_calls(frame: Frame, step: list[CallRecord]) -> None:
 
 async def _requests(frame: Frame) -> Callable[[], ModelRequest]:
     """Builds each request. A change of system prompt or tools is an event."""
-    agent, record, thread = frame.agent, frame.record, frame.thread
-    computed, stored = None, (record.instructions or {}).get(agent.name)
+    agent = frame.agent
+    record = frame.record
+    thread = frame.thread
+    computed = None
+    stored = (record.instructions or {}).get(agent.name)
     if isinstance(agent.instructions, str):
         instructions = agent.instructions
     elif stored is not None:
@@ -243,7 +255,8 @@ async def _requests(frame: Frame) -> Callable[[], ModelRequest]:
         instructions = computed = well_formed(await made if inspect.isawaitable(made) else made)
         frame.checkpoint(is_repeat=False)
     system = "\n\n".join(filter(None, [instructions, *agent.guidance]))
-    digest, schema = crc32(system.encode()), agent.output.schema if agent.output else None
+    digest = crc32(system.encode())
+    schema = agent.output.schema if agent.output else None
 
     def next_request() -> ModelRequest:
         toolbox = frame.toolbox
@@ -265,7 +278,8 @@ async def _requests(frame: Frame) -> Callable[[], ModelRequest]:
 
 def _conclude(frame: Frame, reply: Reply) -> Outcome | None:
     """The outcome that a final reply gives; or None, having asked for a better one."""
-    agent, record = frame.agent, frame.record
+    agent = frame.agent
+    record = frame.record
     if reply.stop == "length":
         why = f"{agent.name} was cut off, at the model's output limit or by its server."
         return record.cut_short("limited", why)

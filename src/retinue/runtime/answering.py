@@ -17,7 +17,8 @@ def keep_answer(frame: Frame, outcome: Any) -> Outcome:
     if not isinstance(outcome, Outcome):
         raise TypeError(f"a hook returned {type(outcome).__name__}, not an Outcome")
     refuse_to_end(frame, outcome)
-    agent, answer = frame.agent, frame.answer
+    agent = frame.agent
+    answer = frame.answer
     if outcome.command or (outcome.speaker and answer is None):
         return outcome
     is_own = answer is not None and outcome.value == answer.value
@@ -54,6 +55,7 @@ def withhold_answer(frame: Frame) -> None:
 
 def _show(frame: Frame, text: str | None) -> None:
     """Have the thread hold this text for the answer, or with None the model's own."""
-    reply, replacement = frame.progress.answer, frame.progress.replacement
+    reply = frame.progress.answer
+    replacement = frame.progress.replacement
     if frame.answer and reply and text != replacement and not frame.is_stopped:
         frame.run.record(AnswerReplaced(reply.text if text is None else text, path=frame.path))

@@ -64,7 +64,9 @@ def _call_of(frame: Frame, task: CallRecord) -> Call:
 
 async def catch_up(frame: Frame) -> bool:
     """Bring the agent whatever is new, and say whether the model has something to reply to."""
-    record, thread, progress = frame.record, frame.thread, frame.progress
+    record = frame.record
+    thread = frame.thread
+    progress = frame.progress
     if not (progress.due or progress.answer):  # Its last calls were deferred.
         deferred = [call for call in progress.steps[-1] if call.placeholder]
         if not await await_news(frame) and all(thread.has(STOPPED, c.task_id) for c in deferred):
@@ -82,7 +84,8 @@ async def catch_up(frame: Frame) -> bool:
 
 def tell_of_waiting(frame: Frame) -> None:
     """Before a new message: say which tasks wait for a person, since their calls did not."""
-    history, thread = frame.run.history, frame.thread
+    history = frame.run.history
+    thread = frame.thread
     for task in list(history.background.values()):
         requests = history.pending_in(task) if thread.tasks.get(task.task_id) is task else []
         if requests and not task.placeholder and not thread.has(TOLD, requests[-1].id):
@@ -102,7 +105,8 @@ async def await_news(frame: Frame) -> bool:
 
 async def outlast(frame: Frame) -> None:
     """For an agent that has failed. The main agent's tasks go on, as do any that have asked."""
-    history, record = frame.run.history, frame.record
+    history = frame.run.history
+    record = frame.record
     while history.tasks_of(record) and (record.parent is None or history.pending_in(record)):
         await frame.wait("background")
 
@@ -133,7 +137,8 @@ async def _give_notice(frame: Frame, task: CallRecord) -> None:
 
 async def find_task(frame: Frame, task_id: str) -> CallRecord:
     """A task of this conversation, which is read back if its turn has been forgotten."""
-    run, tasks = frame.run, frame.thread.tasks
+    run = frame.run
+    tasks = frame.thread.tasks
     is_known = task_id in tasks and tasks[task_id].path in run.history.calls
     if not is_known and run.history.forgotten and re.fullmatch(r"t[0-9]+", task_id):
         await run.lease.commit()
@@ -159,7 +164,8 @@ async def give_result(frame: Frame, task: CallRecord) -> Outcome:
 
 
 class TaskStop(Tool):
-    name, kind = "TaskStop", "flow"
+    name = "TaskStop"
+    kind = "flow"
     description = "Stop a background task."
 
     @cached_property
@@ -168,7 +174,8 @@ class TaskStop(Tool):
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         frame = frame_of(ctx)
-        run, task = frame.run, await find_task(frame, values["task_id"])
+        run = frame.run
+        task = await find_task(frame, values["task_id"])
         if not task.background:
             raise ToolError(f"Task {task.task_id} is not in the background.")
         if any(request.kind == "unknown-outcome" for request in run.history.pending_in(task)):

@@ -53,7 +53,8 @@ class FlowState:
     def __init__(self, run: Run, branch: Branch) -> None:
         from retinue.runtime.state.watched import Values
 
-        self._run, self._branch = run, branch
+        self._run = run
+        self._branch = branch
         self.values = Values()
         self.values.on_key = self._note_use
         self._seen: Seen = {}
@@ -64,10 +65,13 @@ class FlowState:
 
     def exchange(self) -> None:
         """Store this branch's changes and take in the others'; or replay having done so."""
-        run, branch, read = self._run, self._branch, self._replayed
+        run = self._run
+        branch = self._branch
+        read = self._replayed
         if read is None:
             self.store_changes()
-            own, shared = self._seen, run.history.state
+            own = self._seen
+            shared = run.history.state
             edits: tuple[Edit, ...] = ()
             for key in own | shared:
                 edits += edits_between(key, own.get(key), shared.get(key))

@@ -68,7 +68,8 @@ async def place_call(
     if frame.path.count("/") > MAX_NESTING:
         raise LimitReached(f"Not run: calls may nest {MAX_NESTING} deep.")
     frame.refuse_if_stopped()
-    position, replay = frame.branch.position("call"), frame.branch.replay
+    position = frame.branch.position("call")
+    replay = frame.branch.replay
     earlier = replay.reach(position, tool.name, arguments)
     frame.branch.give_up_stalled(frame.run)
     frame.checkpoint(is_repeat=earlier is not None)
@@ -125,7 +126,9 @@ def outcome_by_word(frame: Frame, tool: Tool, answer: Answer) -> Outcome | None:
 async def run_tool(ctx: Context, call: Call) -> Outcome:
     """The innermost tool hook: store the call as started, then run its body."""
     frame = frame_of(ctx)
-    record, tool, run = frame.record, call.tool, frame.run
+    record = frame.record
+    tool = call.tool
+    run = frame.run
     if frame.supplied:
         frame.checkpoint(is_repeat=not frame.in_body)
         frame.in_body = True
@@ -162,7 +165,8 @@ async def run_tool(ctx: Context, call: Call) -> Outcome:
 
 
 async def _run_leaf(frame: Frame, tool: Tool, values: object) -> Outcome:
-    run, is_effect = frame.run, tool.kind == "effect"
+    run = frame.run
+    is_effect = tool.kind == "effect"
     if is_effect and not frame.in_body:
         run.effects_in_flight += 1
     frame.in_body = True

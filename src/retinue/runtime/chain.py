@@ -29,7 +29,9 @@ class Chain:
         guards: Sequence[Hook],
         ends: Ends,
     ) -> None:
-        self._hooks, self._guards, self._ends = hooks, guards, ends
+        self._hooks = hooks
+        self._guards = guards
+        self._ends = ends
         self.memo: dict[type, Any] = {}
         """For a guard to keep what it works out from these hooks."""
         layers = [*hooks, *guards]

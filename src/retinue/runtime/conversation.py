@@ -65,7 +65,8 @@ class Conversation:
     @property
     def task_place(self) -> int | None:
         """Where that message stands among `messages`; or the summary that has its attachments."""
-        messages, task = self._frame.thread.messages, self.task
+        messages = self._frame.thread.messages
+        task = self.task
         for place in reversed(range(len(messages))):
             if isinstance(messages[place], UserMessage) and messages[place].text == task:
                 return place
@@ -102,7 +103,8 @@ class Conversation:
 
     def summarise(self, count: int, summary: str) -> None:
         """Put a summary in place of the first messages. It keeps the task's attachments."""
-        frame, place = self._frame, self.task_place
+        frame = self._frame
+        place = self.task_place
         has_media = place is not None and place < count and bool(self.messages[place].media)
         frame.run.record(Compacted(count, summary, has_media, path=frame.speaking.path))
 
@@ -126,12 +128,14 @@ class Conversation:
 
     async def outcome_of(self, path: str) -> Outcome | None:
         """The whole outcome of a call that was made from it, in however old a turn."""
-        run, speaking = self._frame.run, self._frame.speaking
+        run = self._frame.run
+        speaking = self._frame.speaking
         history = run.history
         if path not in history.calls and history.forgotten:
             await run.lease.commit()
             history = await run.reader.replay()
-        call, thread = history.calls.get(path), history.calls[speaking.path].thread
+        call = history.calls.get(path)
+        thread = history.calls[speaking.path].thread
         if call and call.outcome and call.parent and call.parent.nearest_thread() is thread:
             return await run.outcome_of(call)
         return None

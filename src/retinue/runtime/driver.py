@@ -54,7 +54,8 @@ class Driver:
     """Takes a session's posts, starts its turns, and lets the lease go when nothing can go on."""
 
     def __init__(self, run: Run, agent: Agent[Any]) -> None:
-        self.run, self._agent = run, agent
+        self.run = run
+        self._agent = agent
         self.task = asyncio.current_task()
         self._length = run.lease.length
         self._repeats: dict[str, bool] = {}
@@ -62,7 +63,9 @@ class Driver:
 
     async def advance(self, post: Command | None) -> None:
         """Take the inbox and `post`, and go on."""
-        run, lease, history = self.run, self.run.lease, self.run.history
+        run = self.run
+        lease = self.run.lease
+        history = self.run.history
         try:
             has_news = history.is_stalled if isinstance(post, Resume) else post
             if lease.holding.was_paused and not has_news and await lease.release("paused"):
@@ -95,7 +98,8 @@ class Driver:
 
     def _recover(self, post: Command | None) -> None:
         """After a crash or a suspend. A new message ends a turn that owes nobody anything."""
-        run, history = self.run, self.run.history
+        run = self.run
+        history = self.run.history
         moves_on = isinstance(post, Send) and not self._has_had(post)
         if not (run.lease.mail or isinstance(post, Send | Cancel)):
             check_agent(history, self._agent.name, run.setup.session)
@@ -115,7 +119,9 @@ class Driver:
         return record.kind == "effect" or any(map(self._has_effect_open, below))
 
     async def _until_rest(self) -> None:
-        run, lease, history = self.run, self.run.lease, self.run.history
+        run = self.run
+        lease = self.run.lease
+        history = self.run.history
         while lease.held:
             if run.failure:
                 raise run.failure
@@ -168,7 +174,8 @@ class Driver:
 
     async def _find_repeats(self, post: Command | None) -> bool:
         """Look the keys of new messages up among the forgotten turns. False if none was new."""
-        run, has_looked = self.run, False
+        run = self.run
+        has_looked = False
         while sent := next(filter(None, map(self._unchecked, (post, *run.lease.mail))), None):
             self._repeats[sent.token] = bool(await run.reader.find_turn(run.history, sent.token))
             has_looked = True
@@ -186,7 +193,8 @@ class Driver:
                 self._deliver(post)
 
     def _deliver(self, post: Command) -> None:
-        run, history = self.run, self.run.history
+        run = self.run
+        history = self.run.history
         if isinstance(post, Answer):
             if request := history.pending.get(post.request):
                 run.record(Answered(post, path=request.path))
@@ -218,7 +226,8 @@ class Driver:
             self._start_turn(sent)
 
     def _cancel(self) -> None:
-        run, history = self.run, self.run.history
+        run = self.run
+        history = self.run.history
         end_leftovers(run.setup.session)
         self._reopen()
         while history.background:
@@ -238,7 +247,8 @@ class Driver:
             self.run.close_below(turn, MOVED_ON)
 
     def _start_turn(self, sent: Send) -> None:
-        run, path = self.run, f"turn.{self.run.history.turn_count + 1}"
+        run = self.run
+        path = f"turn.{self.run.history.turn_count + 1}"
         self._give_up_stalled()
         free_thread(run)
         salt = os.urandom(6).hex()
@@ -256,7 +266,8 @@ class Driver:
         )
 
     def _schedule(self) -> None:
-        run, history = self.run, self.run.history
+        run = self.run
+        history = self.run.history
         pass_thread(run)
         self._launch()
         if history.stalls:
@@ -266,7 +277,8 @@ class Driver:
             self._launch()
 
     def _launch(self) -> None:
-        run, history = self.run, self.run.history
+        run = self.run
+        history = self.run.history
         for turn in history.open_turns:
             if turn not in run.groups and turn not in run.resting:
                 if turn.tool != self._agent.name:
@@ -277,7 +289,8 @@ class Driver:
 
     def _end_stalled(self) -> None:
         """A turn that has stalled says so once the rest of it has come to a stop."""
-        run, history = self.run, self.run.history
+        run = self.run
+        history = self.run.history
         for turn in list(history.open_turns):
             own = [record for record in run.groups if record.root is turn]
             is_going = any(run.groups[record].busy for record in own) or history.pending_in(turn)

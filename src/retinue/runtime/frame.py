@@ -133,7 +133,8 @@ class Frame(Activity, Context[Any]):
                 self.refuse_if_stopped()
                 branch.state = FlowState(self.run, branch)
             return branch.state.values
-        state, is_repeat = self.run.state, self.edit is None
+        state = self.run.state
+        is_repeat = self.edit is None
         with state.lock:
             if self._author is None:
                 self._author = author_for(state, self.record, self._stage, is_repeat=is_repeat)
@@ -175,7 +176,8 @@ class Frame(Activity, Context[Any]):
 
     async def parallel(self, *branches: Awaitable[Any]) -> list[Any]:
         self.save_state()
-        trunk, waiter = self.branch, self._activity()
+        trunk = self.branch
+        waiter = self._activity()
         label = trunk.position("call")
 
         async def follow(number: int, work: Awaitable[Any], activity: Activity) -> Any:
@@ -258,7 +260,8 @@ class Frame(Activity, Context[Any]):
 
     def store_usage(self) -> None:
         """Count the replies that hooks have been given, and that no event has counted yet."""
-        replies, self.replies = self.replies, ()
+        replies = self.replies
+        self.replies = ()
         for reply in replies:
             self.run.uncounted[self.record.turn] -= 1
             self.run.record(Spent(self.agent.name, reply.model, reply.usage, path=self.path))
@@ -334,7 +337,8 @@ class Frame(Activity, Context[Any]):
                 "or ask from a hook."
             )
         self.refuse_if_stopped()
-        run, path = self.run, self.path
+        run = self.run
+        path = self.path
         key = self._request_key(kind, key or self.branch.position(kind))
         is_repeat = key in run.history.asked.get(path, ())
         self.branch.give_up_stalled(run)

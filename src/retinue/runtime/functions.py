@@ -58,8 +58,11 @@ class FunctionTool[**P, R](Tool):
         summary, self._notes = read_docstring(self._source)
         self.description = summary if description is None else description
         self.kind = "read" if read_only or idempotent else "effect"
-        self.read_only, self.approval, self.once = read_only, approval, once
-        self.polling, self.timeout = polling, timeout
+        self.read_only = read_only
+        self.approval = approval
+        self.once = once
+        self.polling = polling
+        self.timeout = timeout
         self._blocks = not is_async(function)
         self._context_name: str | None = None
 

@@ -15,7 +15,8 @@ from retinue.runtime.history.folds import MODEL_STAGE
 
 
 async def ask_model(frame: Frame, request: ModelRequest) -> None:
-    run, before = frame.run, frame.begin_stage(MODEL_STAGE)
+    run = frame.run
+    before = frame.begin_stage(MODEL_STAGE)
     frame.has_paid = False
     try:
         reply = await frame.hooks.model(frame, request)
@@ -52,7 +53,9 @@ async def ask_aside(frame: Frame, request: ModelRequest) -> Reply:
 async def call_model(ctx: Context, request: ModelRequest) -> Reply:
     """The innermost model hook. Every request counts, however many a hook makes."""
     frame = frame_of(ctx)
-    run, turn, limit = frame.run, frame.record.turn, frame.run.setup.limits.requests
+    run = frame.run
+    turn = frame.record.turn
+    limit = frame.run.setup.limits.requests
     async with run.model_slots:
         await hold_if_stopping(frame)
         if turn.model_requests + run.uncounted[turn] >= limit:
@@ -90,7 +93,8 @@ def _land(frame: Frame, token: object) -> bool:
 
 def _count_rest(frame: Frame) -> None:
     """Count the replies that were not used, and the requests that were cancelled or left behind."""
-    abandoned, frame.in_flight = len(frame.in_flight), ()
+    abandoned = len(frame.in_flight)
+    frame.in_flight = ()
     if frame.group.is_left:
         frame.run.uncounted[frame.record.turn] -= abandoned
     elif abandoned:

@@ -20,7 +20,8 @@ class Replay:
     """
 
     def __init__(self, run: Run, record: CallRecord) -> None:
-        self._run, self._record = run, record
+        self._run = run
+        self._record = record
         self._unreached = dict(record.made or {})
         self._difference = ""
         self.wake_key = f"replay {record.path}"

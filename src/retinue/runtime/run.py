@@ -129,7 +129,9 @@ class Run:
     """One holding of a session's lease."""
 
     def __init__(self, setup: Setup, lease: Lease, history: History) -> None:
-        self.setup, self.lease, self.history = setup, lease, history
+        self.setup = setup
+        self.lease = lease
+        self.history = history
         self.reader = Reader(lease.journal, setup.session)
         self.model_slots = asyncio.Semaphore(setup.limits.concurrent_requests)
         self.tool_slots = asyncio.Semaphore(setup.limits.concurrent_tools)

@@ -72,7 +72,8 @@ def _as_shown(frame: Frame, outcome: Outcome) -> Outcome:
 
 
 def _fail(frame: Frame, error: BaseException) -> None:
-    run, record = frame.run, frame.record
+    run = frame.run
+    record = frame.record
     cause = error.cause if isinstance(error, Stalled) else _describe(frame, error)
     if record.kind == "agent" and record.parent:
         cause = f"{record.tool} did not finish. {cause}"
@@ -131,7 +132,8 @@ def _has_model_above(record: CallRecord) -> bool:
 
 def _untaken_in(frame: Frame) -> list[str]:
     """The answers below this call, but for denials, that nothing is left running to take."""
-    run, history = frame.run, frame.run.history
+    run = frame.run
+    history = frame.run.history
     running = [task for task in run.groups if task.background and not frame.record.is_within(task)]
     found = []
     for request in sorted(run.untaken):

@@ -29,7 +29,8 @@ def read_signature(
 ) -> tuple[dict[str, Parameter], str | None]:
     """The parameters that a model supplies, and the name of the one that takes the context."""
     fixed = function.keywords if isinstance(function, partial) else {}
-    parameters, context_name = {}, None
+    parameters = {}
+    context_name = None
     for name, declared in signature_of(function).parameters.items():
         if name in fixed or declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
             continue

@@ -14,7 +14,8 @@ _NEEDS = {
 
 async def await_thread(frame: Frame) -> None:
     """Return once this agent's call may add to its thread."""
-    run, turn = frame.run, frame.record
+    run = frame.run
+    turn = frame.record
     while turn.parent is None and run.speaker is not turn:
         if asked := _own_request(run, turn):  # It could do nothing with the thread yet.
             await frame.wait(asked)
@@ -39,7 +40,8 @@ def pass_thread(run: Run) -> None:
 
 def free_thread(run: Run) -> None:
     """Set its speaker aside. That turn stays open, and its waiting calls become tasks."""
-    history, turn = run.history, run.speaker
+    history = run.history
+    turn = run.speaker
     run.speaker = None
     if not (turn and turn.progress):
         return

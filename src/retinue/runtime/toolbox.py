@@ -27,7 +27,8 @@ class Unusable(Tool):
     kind = "read"
 
     def __init__(self, name: str, reason: str) -> None:
-        self.name, self._reason = name, reason
+        self.name = name
+        self._reason = reason
 
     @property
     def shape(self) -> Shape:

@@ -27,7 +27,8 @@ class Document(NamedTuple):
 
 class Index:
     def __init__(self, documents: Iterable[Document], semantic: bool = False) -> None:
-        self._documents, self._semantic = list(documents), semantic
+        self._documents = list(documents)
+        self._semantic = semantic
         self._lock = threading.Lock()
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         self._db.execute(

@@ -28,7 +28,8 @@ class Listing:
 
 def listing_of(descriptions: Mapping[str, str]) -> Listing:
     for longest in (LONGEST, 400, SHORT):
-        entries, left = {}, BUDGET
+        entries = {}
+        left = BUDGET
         for name, description in descriptions.items():
             text = " ".join(description.split())
             text = text if len(text) <= longest else f"{text[: longest - 1]}…"

@@ -77,7 +77,9 @@ def a2a_routes(site: Site, url: str) -> list[Route]:
 
 class _Handler(RequestHandler):
     def __init__(self, site: Site, agent: str) -> None:
-        self._site, self._store, self._agent = site, site.host.store, agent
+        self._site = site
+        self._store = site.host.store
+        self._agent = agent
 
     async def on_message_send(self, params: Any, context: Any) -> Any:
         task_id, work = await self._receive(params.message)
@@ -147,7 +149,8 @@ class _Handler(RequestHandler):
         if not message.message_id:
             raise errors.InvalidParamsError("The message has no id.")
         if message.task_id:
-            task, task_id = await self._task(message.task_id), message.task_id
+            task = await self._task(message.task_id)
+            task_id = message.task_id
             if message.context_id not in ("", task.context_id):
                 raise errors.InvalidParamsError("The task is in another context.")
             number = _turn_of(task_id)
@@ -158,10 +161,12 @@ class _Handler(RequestHandler):
                 raise errors.UnsupportedOperationError("The task has ended.")
             if task.status.state != _ASKING:  # Nothing that a remote agent says is an approval.
                 return task_id, None
-            session, request = self._open(task.context_id), task.status.message.message_id
+            session = self._open(task.context_id)
+            request = task.status.message.message_id
             action = session.answer(request, text, key=key)
         else:
-            session, history = self._open(message.context_id or key), History()
+            session = self._open(message.context_id or key)
+            history = History()
             with suppress(UnknownSession):
                 if not self._site.has(await self._store.info(session.id)):
                     raise errors.InvalidParamsError("That context cannot take a new task now.")
@@ -193,7 +198,8 @@ class _Handler(RequestHandler):
             async for event in feed:
                 if event.seq <= history.length:
                     continue
-                before, task = task, await self._task(task_id, history)
+                before = task
+                task = await self._task(task_id, history)
                 for artifact in task.artifacts:
                     yield types.TaskArtifactUpdateEvent(**ids, artifact=artifact, last_chunk=True)
                 if task.status != before.status:
@@ -233,7 +239,8 @@ class _Handler(RequestHandler):
 
     async def _task(self, task_id: str, history: History | None = None) -> Any:
         session = task_id.partition("~")[0]
-        is_queued, history = await self._is_queued(session), history or History()
+        is_queued = await self._is_queued(session)
+        history = history or History()
         try:
             await self._history(session, history)
         except errors.TaskNotFoundError:
@@ -249,18 +256,25 @@ class _Handler(RequestHandler):
         pending = history.pending_in(turn)
         questions = [request for request in pending if request.kind == "question"]
         if turn.outcome:
-            state, said, message_id = _ENDED[turn.status], result.error, "end"
+            state = _ENDED[turn.status]
+            said = result.error
+            message_id = "end"
             if turn.status == "done":
                 task.artifacts.add(
                     artifact_id="answer", parts=[types.Part(text=as_text(result.output or ""))]
                 )
         elif questions:
-            state, said, message_id = _ASKING, questions[0].message, questions[0].id
+            state = _ASKING
+            said = questions[0].message
+            message_id = questions[0].id
         elif pending:
-            state, message_id = _AT_OPERATOR, pending[0].id
+            state = _AT_OPERATOR
+            message_id = pending[0].id
             said = f"It waits for its operator: retinue approve {session} {message_id}"
         else:
-            state, said, message_id = _WORKING, "", ""
+            state = _WORKING
+            said = ""
+            message_id = ""
         task.status.state = state
         if said:
             message = types.Message(

@@ -124,7 +124,8 @@ def _add_errors(app: FastAPI) -> None:
 
 
 def _add_actions(app: FastAPI, site: Site) -> None:
-    host, settling = site.host, f"{SESSION}/requests/{{request}}"
+    host = site.host
+    settling = f"{SESSION}/requests/{{request}}"
 
     async def carry_out(session: Session[Any], action: Awaitable[Any], wait: bool) -> Response:
         work = await host.start(session, action)
@@ -205,7 +206,8 @@ def _add_views(app: FastAPI, site: Site) -> None:
     async def call(id: str, path: str) -> Response:
         """One call's arguments, result, tokens and cost."""
         await site.info(id)
-        reader, view = site.host.store.reader(id), None
+        reader = site.host.store.reader(id)
+        view = None
         if number := re.match(r"turn\.([1-9][0-9]{0,8})(/|$)", path):
             page = await read_page(reader, int(number[1]) + 1, 1)
             own = iter(await reader.whole([one for one in page.events if one.path == path]))
@@ -222,7 +224,8 @@ def _add_views(app: FastAPI, site: Site) -> None:
         limit: Annotated[int, Query(ge=1, le=200)] = TURNS,
     ) -> Response:
         """Its latest result, and the replies and calls of its latest turns or those before one."""
-        info, page = await site.info(id), await read_page(site.host.store.reader(id), before, limit)
+        info = await site.info(id)
+        page = await read_page(site.host.store.reader(id), before, limit)
         return _json(await asyncio.to_thread(session_view, info, page))
 
     @app.get("/api/requests")

@@ -48,7 +48,8 @@ def guarded(
     app: ASGIApp, url: str, token: str, lesser: Mapping[str, str | None] | None = None
 ) -> ASGIApp:
     """`lesser` maps a path to another token that opens it, or to None if it needs none."""
-    limited, own = RequestBodyLimitMiddleware(app, max_body_size=MAX_BODY), urlsplit(url)
+    limited = RequestBodyLimitMiddleware(app, max_body_size=MAX_BODY)
+    own = urlsplit(url)
 
     def refusal(path: str, headers: Headers) -> tuple[str, int] | None:
         host = headers.get("host", "")

@@ -36,8 +36,11 @@ PARAMETERS = {
 
 class McpService:
     def __init__(self, project: Project, store: Store, model: str | None = None) -> None:
-        self._project, self._store, self._model = project, store, model
-        self._site, team = Site(project, store), project.team
+        self._project = project
+        self._store = store
+        self._model = model
+        self._site = Site(project, store)
+        team = project.team
         files = [*team.skill_files.values(), *team.agent_files.values()]
         described = {
             file.name: file.description or ""

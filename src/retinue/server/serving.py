@@ -20,7 +20,8 @@ CONSOLE = Path(__file__).with_name("console")
 
 def whole_app(site: Site, url: str) -> ASGIApp:
     site.new()  # A broken main agent stops start-up.
-    app, token = api(site), token_from("RETINUE_TOKEN", "Token")
+    app = api(site)
+    token = token_from("RETINUE_TOKEN", "Token")
     app.router.routes.append(Route("/", FileResponse(CONSOLE / "index.html")))
     app.mount("/console", StaticFiles(directory=CONSOLE))
     shell = ["/", "/health", *(f"/console/{file.name}" for file in CONSOLE.iterdir())]

@@ -28,7 +28,8 @@ class Site:
         model: str | None = None,
     ) -> None:
         self.project = project
-        self._agent, self._model = agent, model
+        self._agent = agent
+        self._model = model
         self.host = Host(self._reopen, store)
 
     @asynccontextmanager
@@ -46,7 +47,8 @@ class Site:
 
     async def id_for(self, key: str) -> str:
         """The session that an idempotency key has started, or else is to start."""
-        project, free = self.project, []
+        project = self.project
+        free = []
         # The most lasting comes first. The key may have come before the team had a name or a link.
         scopes = (
             project.cluster and project.cluster.queue,

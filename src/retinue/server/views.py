@@ -16,7 +16,8 @@ _MARKDOWN = MarkdownIt("js-default").disable("image")
 
 
 def session_view(info: SessionInfo, page: Page) -> Json:
-    history, turns = page.history, list(map(_turn, CallTree(page.events).turns))
+    history = page.history
+    turns = list(map(_turn, CallTree(page.events).turns))
     stands = {
         "status": info.status,
         "info": info,

@@ -25,7 +25,8 @@ async def copy_session(session: str, source: Store, target: Store) -> bool:
         raise StoreError(f"Session {session} is running. Copy it once it is at rest.")
     try:
         await reader.fold(history, fresh)
-        events, blobs = await reader.events(), Blobs()
+        events = await reader.events()
+        blobs = Blobs()
         bodies = [round_trip(event, blobs)[0] for event in events]
         info = await source.info(session)
         # It is no longer its pool's, whose workers use the old store.

@@ -62,7 +62,8 @@ class Feed:
         """
         live: asyncio.Queue[Event | None] = asyncio.Queue()
         for deltas in self._relayed.get(session, _Relayed()).writing.values():
-            last, text = deltas[-1], "".join(delta.text for delta in deltas)
+            last = deltas[-1]
+            text = "".join(delta.text for delta in deltas)
             live.put_nowait(TextDelta(text, last.message_id, path=last.path, time=last.time))
 
         def hear(delta: Event | None) -> None:

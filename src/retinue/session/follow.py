@@ -50,7 +50,9 @@ class Follower:
         finally:
             self._watching.remove(changed)
             if not self._watching:
-                self._heard, self._text, self._replied = [], {}, {}
+                self._heard = []
+                self._text = {}
+                self._replied = {}
 
     def start_after(self, cursor: int, backlog: list[Event]) -> None:
         """For a reader that was given the stored events above a cursor as they are."""
@@ -59,7 +61,8 @@ class Follower:
 
     def take_deltas(self) -> list[Event]:
         """Call it before reading the journal, which then holds all that came before them."""
-        heard, self._heard = self._heard, []
+        heard = self._heard
+        self._heard = []
         return heard
 
     def tell(self, stored: list[Event], deltas: list[Event]) -> None:
@@ -81,7 +84,8 @@ class Follower:
     def _finish_text(self, event: ModelReplied) -> None:
         """A reply can be read before its last deltas come, and SQLite carries none."""
         self._replied[event.path] = event.time
-        seen, whole = "".join(self._text.pop(event.path, ())), event.reply.text
+        seen = "".join(self._text.pop(event.path, ()))
+        whole = event.reply.text
         if whole != seen and whole.startswith(seen):
             self._say(
                 TextDelta(whole[len(seen) :], event.message_id, path=event.path, time=event.time)

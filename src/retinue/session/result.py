@@ -83,14 +83,17 @@ def result_of(
     record = record or history.latest
     if record is None:
         return Result(session, "failed", error="Its process died before its message was stored.")
-    turn, outcome, status = record.turn, record.outcome, record.status
+    turn = record.turn
+    outcome = record.outcome
+    status = record.status
     value = output = None
     error = note = ""
     if outcome is None:
         stall = history.stall_in(record)
         error = stall.note if stall else ""
         if history.resumable and not history.pending:  # It waits on a turn that has stalled.
-            status, error = history.status, result_of(session, history).error
+            status = history.status
+            error = result_of(session, history).error
     elif status != "done":
         error = outcome.note
         value = output = None if load else json_copy(outcome.value) or None

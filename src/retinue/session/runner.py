@@ -31,8 +31,12 @@ class Runner:
     def __init__(
         self, agent: Agent[Any], store: Store, profile: Profile, setup: Setup, *, is_new: bool
     ) -> None:
-        self._agent, self._store, self._profile, self._setup = agent, store, profile, setup
-        self._id, self._journal = setup.session, store.journal
+        self._agent = agent
+        self._store = store
+        self._profile = profile
+        self._setup = setup
+        self._id = setup.session
+        self._journal = store.journal
         self.reader = Reader(store.journal, setup.session, profile.owner)
         self.listeners = setup.listeners
         self._follower = Follower(setup.listeners)
@@ -54,8 +58,10 @@ class Runner:
 
     async def advance(self, post: Command | None, cluster: Cluster | None) -> History:
         """Return when the session is at rest, or this process has been suspended."""
-        history, suspends = History(), self.suspends
-        is_new, self._is_new = self._is_new, False
+        history = History()
+        suspends = self.suspends
+        is_new = self._is_new
+        self._is_new = False
         try:
             if not is_new:
                 history = await self._take_history()
@@ -179,7 +185,8 @@ class Runner:
         return events
 
     async def _take_history(self) -> History:
-        history, self._history = self._history, None
+        history = self._history
+        self._history = None
         if not (history and history.length):
             return await self.reader.open()
         try:

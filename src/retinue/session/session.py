@@ -81,7 +81,8 @@ class Session[Output = str]:
             raise ConfigError(f"A session needs an Agent, not {agent!r}. A skill has `as_agent`.")
         if id is not None and not (isinstance(id, str) and id.isprintable() and 0 < len(id) <= 200):
             raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r}.")
-        self.agent, self.id = agent, id or _token()
+        self.agent = agent
+        self.id = id or _token()
         self.store = store if isinstance(store, Store) else Store(store)
         if cluster and not origin:  # So that the command line, too, can hand it to those workers.
             origin = {"folder": "", "agent": agent.name, "cluster": msgspec.to_builtins(cluster)}

@@ -26,7 +26,8 @@ async def events_of(runner: Runner, begin: Callable[[], Awaitable[Any]]) -> Asyn
         while events or not work.done():
             await arrived.wait()
             arrived.clear()
-            batch, events = events, []
+            batch = events
+            events = []
             driver = runner.driver
             lease = driver.run.lease if driver else None
             for event in batch:

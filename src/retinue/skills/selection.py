@@ -105,5 +105,6 @@ def _without_search(member: Member) -> Member:
     """A tool that a list names need not be found by search first."""
     if isinstance(member, Tool) and member.requires == {FOUND.at(member.name)}:
         member = copy(member)
-        member.requires, member.companion = frozenset(), None
+        member.requires = frozenset()
+        member.companion = None
     return member

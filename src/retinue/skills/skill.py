@@ -50,7 +50,8 @@ class Skill:
             inherits_tools=allowed_tools is None,
         )
         self.tools = tuple(tools)
-        self._instructions, self._resources = instructions, resources or {}
+        self._instructions = instructions
+        self._resources = resources or {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, tools: Iterable[ToolLike] = ()) -> Self:
@@ -71,7 +72,9 @@ class Skill:
     @classmethod
     def of(cls, definition: Definition, tools: Iterable[ToolLike] = ()) -> Self:
         skill = cls.__new__(cls)
-        skill.definition, skill.tools, skill._resources = definition, tuple(tools), {}
+        skill.definition = definition
+        skill.tools = tuple(tools)
+        skill._resources = {}
         return skill
 
     @property

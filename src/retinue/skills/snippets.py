@@ -20,7 +20,8 @@ SNIPPET = re.compile(r"(?<!\S)!`([^`\n]+)`|^```!\n(.*?)\n```$", re.DOTALL | re.M
 async def render(ctx: Context, body: str, definition: Definition, arguments: str | None) -> str:
     """Snippets are found first, so that no argument or output can add one. Each is a Bash call."""
     variables = variables_of(definition, session=ctx.session)
-    bash, body = Conversation(ctx).tools.get("Bash"), body.replace("\0", "")
+    bash = Conversation(ctx).tools.get("Bash")
+    body = body.replace("\0", "")
     outputs = []
     for snippet in SNIPPET.finditer(body):
         command = substitute(snippet[1] or snippet[2], definition, variables, arguments, shell=True)

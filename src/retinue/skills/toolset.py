@@ -69,7 +69,9 @@ class Skills(Toolset):
         for skill in skills:
             if self._skills.setdefault(skill.name, skill) is not skill:
                 raise ConfigError(f"Two skills are named {skill.name!r}. Rename one.")
-        self._pool, self._semantic, self._trusted = pool_of(pool), semantic, trusted
+        self._pool = pool_of(pool)
+        self._semantic = semantic
+        self._trusted = trusted
 
     @classmethod
     def load(cls, *sources: str | os.PathLike[str], **options: Any) -> Self:
@@ -178,7 +180,8 @@ class Skills(Toolset):
     ) -> str:
         """Read one of the files that came with a skill."""
         skill = self._readable(ctx, skill_name)
-        text, end = skill.read_resource(relative_path), max(offset, 0) + PAGE
+        text = skill.read_resource(relative_path)
+        end = max(offset, 0) + PAGE
         rest = f"\n[Cut. Read on with offset={end}.]" if len(text) > end else ""
         return text[end - PAGE : end] + rest
 

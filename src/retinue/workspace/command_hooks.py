@@ -89,7 +89,9 @@ class CommandHooks(Hook):
             log.warning(
                 f"{source}: hooks of these kinds are ignored: {', '.join(sorted(skipped))}."
             )
-        self._groups, self._folder, self._skill = groups, folder, skill
+        self._groups = groups
+        self._folder = folder
+        self._skill = skill
         self.follows_thread = bool(skill)
         self._variables = {"CLAUDE_PROJECT_DIR": folder, **(variables or {})}
 

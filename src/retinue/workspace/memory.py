@@ -42,7 +42,8 @@ class Memory(Toolset):
         return [self._rules]
 
     def guidance(self) -> str:
-        path, index = os.path.join(self.folder, "MEMORY.md"), "(empty so far)"
+        path = os.path.join(self.folder, "MEMORY.md")
+        index = "(empty so far)"
         if os.path.realpath(path) == path:  # A link could bring any file into the prompt.
             with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
                 index = "\n".join(file.read(CHARACTERS).splitlines()[:LINES])

@@ -123,7 +123,8 @@ class ProjectInstructions(Toolset):
 
     @cached_property
     def _text(self) -> str:
-        chain, texts = up_to_git_root(self._folder), []
+        chain = up_to_git_root(self._folder)
+        texts = []
         for folder in reversed(chain):
             for name in ("AGENTS.md", "CLAUDE.md"):
                 path = os.path.realpath(os.path.join(folder, name))
@@ -145,8 +146,10 @@ class _Companion(Toolset, HasRoot):
     """What comes with any of the tools: the rules, and word of where the agent is."""
 
     def __init__(self, workspace: Workspace, permissions: Permissions) -> None:
-        self._workspace, self._permissions = workspace, permissions
-        self.root, self._warned = workspace.root, False
+        self._workspace = workspace
+        self._permissions = permissions
+        self.root = workspace.root
+        self._warned = False
 
     def tools(self) -> Sequence[Tool]:
         return ()

@@ -19,7 +19,8 @@ def chat(options: Namespace) -> int:
     store = Store(options.store)
     if options.last:
         here = Project.reopen(launch_from_flags(options, store))
-        options.session, options.folder = _latest(store, here), here.launch.folder
+        options.session = _latest(store, here)
+        options.folder = here.launch.folder
     launch = launch_from_flags(options, store)
     talk = Chat(enter_project(launch, may_ask=True), launch, options.session, store)
     asyncio.run(talk.run())

@@ -51,7 +51,8 @@ class Chat:
     def __init__(
         self, project: Project, launch: LaunchOptions, id: str | None, store: Store
     ) -> None:
-        self._project, self._launch = project, launch
+        self._project = project
+        self._launch = launch
         self._session = session_in(project, launch, id, store)
         self._feed = Feed(store)
         self.view = View()
@@ -105,7 +106,8 @@ class Chat:
         self.view.print_request(request)
         options = re.findall(r"(?m)^  \d+\. ([^:\n]+)", request.message)
         menu = options if request.kind == "question" else []
-        talk, self._asking = dialogue(request), request.id
+        talk = dialogue(request)
+        self._asking = request.id
         try:
             question = next(talk)
             while True:

@@ -16,7 +16,8 @@ from retinue.tree import CallTree, Node
 
 class View:
     def __init__(self) -> None:
-        self.tree, self.seen = CallTree(), 0
+        self.tree = CallTree()
+        self.seen = 0
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._writing: list[str] = []
         self._said: dict[str, str] = {}
@@ -51,7 +52,8 @@ class View:
         self.print(text)
 
     def live(self, question: str) -> ANSI:
-        room, turns = max(self._console.height - 10, 4), self.tree.turns
+        room = max(self._console.height - 10, 4)
+        turns = self.tree.turns
         roots = [turn for turn in turns if not turn.outcome]
         rows = [row for root in roots for row in tree_lines(root)][-(room // 2) :]
         parts: list[RenderableType] = [tree_line(*row) for row in rows]
@@ -78,7 +80,8 @@ class View:
                 return [_markdown(said)] if said.strip() else []
             case events.TurnFinished():
                 self._writing.clear()
-                turn, outcome = self.tree.nodes[event.path], event.outcome
+                turn = self.tree.nodes[event.path]
+                outcome = event.outcome
                 parts: list[RenderableType] = []
                 if turn.children:
                     parts += [tree_line(*row) for row in tree_lines(turn)]

@@ -78,7 +78,8 @@ class Link:
 
     async def run[T](self, work: Callable[[Db], T]) -> T:
         """`work` must be safe to repeat, since a commit may succeed and its reply be lost."""
-        loop, deadline = asyncio.get_running_loop(), 0.0
+        loop = asyncio.get_running_loop()
+        deadline = 0.0
         while True:
             done = loop.run_in_executor(self._threads, self._run, work)
             try:

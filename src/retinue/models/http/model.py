@@ -37,7 +37,8 @@ class Reader(ABC):
     """Builds one reply from a response."""
 
     def __init__(self, model: str, sink: Sink) -> None:
-        self._model, self._sink = model, sink
+        self._model = model
+        self._sink = sink
 
     @abstractmethod
     def event(self, data: bytes) -> None:
@@ -85,8 +86,11 @@ class HttpModel(Model):
         settings: Json | None = None,
     ) -> None:
         vendor = self.vendor
-        self.name, self.model, self.window = f"{vendor.provider}:{model}", model, window
-        self.settings, self._retries = settings or {}, retries
+        self.name = f"{vendor.provider}:{model}"
+        self.model = model
+        self.window = window
+        self.settings = settings or {}
+        self._retries = retries
         found = [name for name in vendor.key_variables if os.environ.get(name)]
         self._key_variable = (found or vendor.key_variables)[0]
         if api_key is None and base_url in (None, vendor.url):
@@ -150,7 +154,8 @@ class HttpModel(Model):
         *openings: bytes,
     ) -> bytes:
         """For APIs whose roles alternate. The openings start a user's and a model's entry."""
-        pieces, role = [], None
+        pieces = []
+        role = None
         for message, parts in zip(messages, self.encoded(messages, to_parts), strict=True):
             own = type(message) is Reply
             pieces.append(b"," if own is role else b"]}," * (role is not None) + openings[own])
@@ -168,7 +173,8 @@ class HttpModel(Model):
         ]
 
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
-        body, attempt = self.body(request), 0
+        body = self.body(request)
+        attempt = 0
         while True:
             retries = self._retries
             try:
@@ -231,7 +237,8 @@ class HttpModel(Model):
                 raise http_failure(response.status, response.headers, said, self._key_variable)
             if "json" in response.headers.get("Content-Type", ""):
                 return reader.event(await response.read())
-            splitter, take = EventSplitter(), reader.event
+            splitter = EventSplitter()
+            take = reader.event
             while block := await response.content.readany():
                 for data in splitter.feed(block):
                     take(data)

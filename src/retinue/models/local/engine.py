@@ -25,7 +25,8 @@ _PASSED = ("PATH", "HOME", "PYTHON", "LD_", "DYLD_", "RAYON_", "CUDA_", "MISTRAL
 
 class Engine:
     def __init__(self, name: str, folder: Path, quantization: str | None) -> None:
-        self._name, self._arguments = name, [str(folder), quantization or ""]
+        self._name = name
+        self._arguments = [str(folder), quantization or ""]
         self._start()
 
     def stream(self, prompt: Prompt, max_tokens: int) -> Generator[Json]:
@@ -105,7 +106,8 @@ def _serve(folder: str, quantization: str, output: TextIO) -> None:
         try:
             chunk: Any
             for chunk in runner.send_chat_completion_request(request):  # type: ignore[union-attr]
-                choice, used = chunk.choices[0], chunk.usage
+                choice = chunk.choices[0]
+                used = chunk.usage
                 usage = used and (used.prompt_tokens, used.completion_tokens)
                 cut = choice.finish_reason not in (None, "stop", "tool_calls")
                 say(text=choice.delta.content or "", cut=cut, usage=usage)

@@ -56,10 +56,13 @@ class LocalModel(Model):
             raise ConfigError(f"The embedded model needs an extra: {install_hint('local')}.")
         self.name = f"local:{source}"
         self.window = 8192 - max_tokens if source == DEFAULT else None
-        self._source, self._quantization, self._max_tokens = source, quantization, max_tokens
+        self._source = source
+        self._quantization = quantization
+        self._max_tokens = max_tokens
 
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:
-        loop, stop = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
+        stop = threading.Event()
 
         def on_text(text: str) -> None:
             if not stop.is_set():
@@ -79,11 +82,13 @@ class LocalModel(Model):
         self, request: ModelRequest, on_text: Callable[[str], None], stop: threading.Event
     ) -> Reply:
         engine = _load(self._source, self._quantization)
-        usage, context = Usage(requests=1), 0
+        usage = Usage(requests=1)
+        context = 0
 
         def generate(prompt: prompting.Prompt, shown: bool) -> tuple[str, bool]:
             nonlocal usage, context
-            text, cut = "", False
+            text = ""
+            cut = False
             with closing(engine.stream(prompt, self._max_tokens)) as pieces:
                 for piece in pieces:
                     if stop.is_set():
@@ -105,7 +110,8 @@ class LocalModel(Model):
 
 @cache
 def _load(source: str, quantization: str | None) -> Engine:
-    folder, started = _folder(source), time.monotonic()
+    folder = _folder(source)
+    started = time.monotonic()
     log.warning(f"Loading {source}; on two cores, the default model takes about 30 s.")
     try:
         engine = Engine(f"local:{source}", folder, quantization)

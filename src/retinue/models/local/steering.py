@@ -32,7 +32,8 @@ class Steering:
     def __init__(
         self, request: SteeredRequest, generate: Generate, without: Collection[str]
     ) -> None:
-        self._request, self._generate = request, generate
+        self._request = request
+        self._generate = generate
         self._aids = set(AIDS) - set(without)
         self._asked = [m for m in request.messages if isinstance(m, UserMessage)]
         since = takewhile(lambda m: not isinstance(m, UserMessage), reversed(request.messages))

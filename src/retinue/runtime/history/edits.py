@@ -71,7 +71,8 @@ def _list_edits(path: Path, before: list[Raw], after: list[Raw]) -> Iterator[Edi
     shared = min(len(before), len(after))
     start = next((n for n in range(shared) if before[n] != after[n]), shared)
     end = next((n for n in range(shared - start) if before[~n] != after[~n]), shared - start)
-    old, new = before[start : len(before) - end], after[start : len(after) - end]
+    old = before[start : len(before) - end]
+    new = after[start : len(after) - end]
     if len(old) == len(new):
         for place, (was, now) in enumerate(zip(old, new, strict=True), start):
             yield from _edits((*path, place), bytes(was), bytes(now))

@@ -162,7 +162,8 @@ def _compacted(history: Tables, event: events.Compacted) -> None:
     summary = UserMessage(event.summary, record.turn.message.media if event.media else ())
     thread.messages = [summary, *unsigned(thread.messages[event.cut :])]
     thread.measured = len(thread.messages)
-    old, progress.steps = progress.steps[:-6], progress.steps[-6:]
+    old = progress.steps[:-6]
+    progress.steps = progress.steps[-6:]
     progress.forgotten_steps += len(old)
     for call in (call for step in old for call in step):  # So that memory stays flat.
         is_needed = call.made or call.task_id or call.is_kept
@@ -176,7 +177,8 @@ def _spent(history: Tables, event: events.Spent) -> None:
 
 
 def _spend(record: CallRecord, agent: str, model: str, usage: Usage) -> None:
-    turn, request = record.turn, (agent, model, usage)
+    turn = record.turn
+    request = (agent, model, usage)
     if record.spent is None:
         record.spent = []
     record.spent.append(request)
@@ -192,7 +194,8 @@ def _model_replied(history: Tables, event: events.ModelReplied) -> None:
     reply = event.reply
     record.agent = reply.agent
     if record.turn.began >= thread.speaker_since:
-        thread.speaker, thread.speaker_since = reply.agent, record.turn.began
+        thread.speaker = reply.agent
+        thread.speaker_since = record.turn.began
     record.replies += 1
     _spend(record, reply.agent, reply.model, reply.usage)
     thread.messages.append(reply)
@@ -201,10 +204,12 @@ def _model_replied(history: Tables, event: events.ModelReplied) -> None:
     if record.changes:
         record.changes.pop(MODEL_STAGE, None)
     if not reply.calls:
-        progress.answer, progress.replacement = reply, None
+        progress.answer = reply
+        progress.replacement = None
         return
     if record.counts is None or record.open_calls is None:
-        record.counts, record.open_calls = {}, record.open_calls or {}
+        record.counts = {}
+        record.open_calls = record.open_calls or {}
     step = []
     for place, path in enumerate(event.paths or record.paths_for(reply)):
         call = reply.calls[place]
@@ -231,7 +236,8 @@ def _call_made(history: Tables, event: events.CallMade) -> None:
     parent = history.calls[event.parent]
     child = CallRecord(event.path, parent, parent.turn, event.tool, event.arguments)
     if parent.made is None or parent.open_calls is None:
-        parent.made, parent.open_calls = {}, parent.open_calls or {}
+        parent.made = {}
+        parent.open_calls = parent.open_calls or {}
     history.calls[event.path] = parent.made[event.path.rpartition("@")[2]] = child
     child.started_at = event.time
     child.background = event.task == "background"
@@ -269,7 +275,9 @@ def _call_deferred(history: Tables, event: events.CallDeferred) -> None:
 @_fold
 def _call_started(history: Tables, event: events.CallStarted) -> None:
     record = history.calls[event.path]
-    record.tool, record.kind, record.started_with = event.tool, event.kind, event.arguments
+    record.tool = event.tool
+    record.kind = event.kind
+    record.started_with = event.arguments
     record.starts += 1
     record.started_at = event.time
     if event.has_thread or event.kind == "agent":
@@ -279,7 +287,8 @@ def _call_started(history: Tables, event: events.CallStarted) -> None:
     elif event.kind == "effect" and record.starts == 1:
         above = record.parent
         while above:
-            above.effects, above = (*above.effects[-9:], record), above.parent
+            above.effects = (*above.effects[-9:], record)
+            above = above.parent
 
 
 @_fold
@@ -290,7 +299,9 @@ def _call_stalled(history: Tables, event: events.CallStalled) -> None:
 @_fold
 def _call_finished(history: Tables, event: events.CallFinished) -> None:
     record = _finish(history, event, event.outcome)
-    record.tool, record.changes, parent = event.tool, None, record.parent
+    record.tool = event.tool
+    record.changes = None
+    parent = record.parent
     if event.outcome.status == "denied":
         record.turn.denied.append(record)
     if record.kind == "effect" and (event.unknown or event.outcome.status == "unknown"):
@@ -303,7 +314,8 @@ def _call_finished(history: Tables, event: events.CallFinished) -> None:
 
 def _count_result(record: CallRecord) -> None:
     """Results reach the model in call order, once every call of the step has one."""
-    thread, progress = record.thread, record.progress
+    thread = record.thread
+    progress = record.progress
     assert thread and progress
     progress.unanswered -= 1
     if not progress.unanswered:
@@ -359,7 +371,8 @@ def _answer_rejected(history: Tables, event: events.AnswerRejected) -> None:
     asking = history.requests[event.request]
     assert asking.answer
     history.rejections[asking.answer.token] = event.reason
-    history.pending[event.request], asking.answer = asking.request, None
+    history.pending[event.request] = asking.request
+    asking.answer = None
     history.grants.pop(event.request, None)
 
 

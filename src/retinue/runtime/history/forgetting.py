@@ -75,10 +75,14 @@ def bring_back(history: History, thread: Thread, task: CallRecord, whole: Histor
         if own and path in whole.calls and whole.calls[path].thread is task.thread:
             own = record.thread
     if own and own is task.thread:
-        own.tasks, own.writer = {}, None
+        own.tasks = {}
+        own.writer = None
     shell = CallRecord(task.path, None, Turn(Send("", ""), "", 0), task.tool, task.arguments)
-    shell.kind, shell.outcome, shell.thread = task.kind, task.outcome, own
-    shell.task_id, shell.background = task.task_id, task.background
+    shell.kind = task.kind
+    shell.outcome = task.outcome
+    shell.thread = own
+    shell.task_id = task.task_id
+    shell.background = task.background
     history.calls[task.path] = thread.tasks[task.task_id] = shell
     thread.slots.setdefault(REPORTED, {})[task.task_id] = task.path
     return shell

@@ -26,7 +26,9 @@ class Reader:
     """One session of a journal, for reading. Given an owner, another owner's is missing."""
 
     def __init__(self, journal: Journal, session: str, owner: str | None = None) -> None:
-        self._journal, self._session, self._owner = journal, session, owner
+        self._journal = journal
+        self._session = session
+        self._owner = owner
 
     async def open(self) -> History:
         """The session as it stands."""
@@ -110,7 +112,8 @@ class Reader:
             return record
         if (place := await self.find_turn(history, which)) is None:
             return None
-        alone, path = PartialHistory(), f"turn.{place.number}"
+        alone = PartialHistory()
+        path = f"turn.{place.number}"
         async for page in self.pages(Cursor(place.first - 1), place.last):
             for event in page:
                 if turn_path(event.path) == path:

@@ -183,7 +183,8 @@ class CallRecord:
 
     def paths_for(self, reply: Reply) -> tuple[str, ...]:
         """The paths of the calls in its model's next reply."""
-        counts, paths = dict(self.counts or ()), []
+        counts = dict(self.counts or ())
+        paths = []
         for call in reply.calls:
             name = legal_name(call.name)
             counts[name] = counts.get(name, 0) + 1

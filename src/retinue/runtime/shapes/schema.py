@@ -120,7 +120,8 @@ class Shape:
 
     def _places(self, text: str | bytes, extra: Literal["forbid"] | None) -> list[Place]:
         """It dumps a value of its own, since a dump uses up an iterable."""
-        value, read = self._adapter.validate_json(text, extra=extra), None
+        value = self._adapter.validate_json(text, extra=extra)
+        read = None
         with suppress(ValueError):  # The schema alone judges what cannot be dumped.
             read = self._adapter.dump_python(value, mode="json", by_alias=True, warnings=False)
         return list(self.outline.places(pydantic_core.from_json(text), read))

@@ -60,7 +60,9 @@ class Copier(Author):
         is_repeat: bool = True,
     ) -> None:
         super().__init__(state, record, stage)
-        self._copy, self._seen, self._is_repeat = copy, seen, is_repeat
+        self._copy = copy
+        self._seen = seen
+        self._is_repeat = is_repeat
         self._earlier = by_key(state.changes_of(record, stage))
         """What its earlier runs changed, under the keys that this run has not yet used."""
         self._rewound: dict[str, Any] = {}
@@ -79,7 +81,8 @@ class Copier(Author):
             self.state.note_change(key)
             return ()
         with self.state.lock:
-            is_stale, edits = self.state.hold(key, self), tuple[Edit, ...]()
+            is_stale = self.state.hold(key, self)
+            edits = tuple[Edit, ...]()
             if changes := self._earlier.pop(key, None):
                 self._rewound[key] = net_effect(changes)
                 edits += self._take_in(key, changes[0].before)
@@ -126,9 +129,11 @@ class Copier(Author):
             self.unfit.append(key)
             return take_in(self._copy, self._seen, key, self._seen.get(key))
         if key in self._rewound:
-            base, clash = self._rewound.pop(key), shifted
+            base = self._rewound.pop(key)
+            clash = shifted
         elif own != self._seen.get(key):
-            base, clash = value_of(self._seen.get(key)), _later_unless_number
+            base = value_of(self._seen.get(key))
+            clash = _later_unless_number
         else:
             return
         shared = self.state.values

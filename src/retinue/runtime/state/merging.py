@@ -87,7 +87,9 @@ def net_effect(changes: list[Change]) -> Any:
 def _merged_lists(
     before: list[Any], after: list[Any], current: list[Any], clash: Clash
 ) -> list[Any]:
-    kept, added, lost = list(current), list(after), {}
+    kept = list(current)
+    added = list(after)
+    lost = {}
     for place, item in enumerate(before):
         if item in added:
             added.remove(item)

@@ -38,7 +38,9 @@ class Author:
     """
 
     def __init__(self, state: State, record: CallRecord, stage: str) -> None:
-        self.state, self.record, self.stage = state, record, stage
+        self.state = state
+        self.record = record
+        self.stage = stage
         self.keys: dict[str, None] = {}
         """Those that it has used."""
         self.changes: list[Change] = []
@@ -59,7 +61,8 @@ class Author:
         """Store its changes. A value that JSON cannot hold raises `ToolError`."""
         self.state.save(self)
         if self.unfit:
-            key, self.unfit = self.unfit[0], []
+            key = self.unfit[0]
+            self.unfit = []
             raise ToolError(
                 f"It ran to its end, but the state under {key!r} was not kept: state holds "
                 "JSON data under string keys."
@@ -80,7 +83,8 @@ class State:
     def __init__(self, history: History, record: Callable[[StateChanged], None]) -> None:
         from retinue.runtime.state.watched import Values
 
-        self._history, self._record = history, record
+        self._history = history
+        self._record = record
         self.values = Values(history.state_values())
         self.values.on_key = self._note_use
         self.seen = dict(history.state)
@@ -123,7 +127,8 @@ class State:
             self._collect(author)
             for key, changes in by_key(author.changes).items():
                 self.hold(key, author)
-                start, current = value_of(changes[0].before), value_of(self.seen.get(key))
+                start = value_of(changes[0].before)
+                current = value_of(self.seen.get(key))
                 put(self.values, key, merged(net_effect(changes), start, current, shifted))
                 self._let_go(key, author)
             author.changes.clear()

@@ -71,7 +71,8 @@ class WatchedDict(dict[Any, Any]):
             return _hand_out(dict, self, key, on_use) if super().__contains__(key) else default
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
-        on_use, watched = self._use(key, "probe"), _WATCHED.get(type(default))
+        on_use = self._use(key, "probe")
+        watched = _WATCHED.get(type(default))
         with _lock:
             key = self._stored(key)
             super().setdefault(key, watched(default) if watched else default)

@@ -59,8 +59,16 @@ def wrap(plan: Plan, network: bool, folder: str) -> tuple[list[str], list[int]]:
 def _socket_filter() -> bytes:
     """A seccomp program that refuses Unix sockets, which connect even through a read-only mount."""
     machine, socket, socketpair = _SYSTEM_CALLS[platform.machine()]
-    load, equal, at_least, mask, give = 0x20, 0x15, 0x35, 0x54, 0x06
-    io_uring_setup, x32, unix, vsock, datagram = 425, 0x40000000, 1, 40, 2
+    load = 0x20
+    equal = 0x15
+    at_least = 0x35
+    mask = 0x54
+    give = 0x06
+    io_uring_setup = 425
+    x32 = 0x40000000
+    unix = 1
+    vsock = 40
+    datagram = 2
     program = [
         (load, 4, "", ""),
         (equal, machine, "", "refuse"),

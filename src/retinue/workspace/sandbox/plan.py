@@ -96,7 +96,8 @@ def _survey(folder: str, plan: Plan, restricted: Callable[[str], str] | None) ->
         return
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            name, is_folder = entry.name, entry.is_dir(follow_symlinks=False)
+            name = entry.name
+            is_folder = entry.is_dir(follow_symlinks=False)
             withheld = restricted(entry.path) if restricted else ""
             if withheld == "read" or _is_secret(entry):
                 _hide(entry.path, plan)

@@ -37,8 +37,11 @@ class Process:
     ) -> None:
         self.status: Future[int] = Future()
         self.status.set_running_or_notify_cancel()
-        self._killed, self._pid = False, 0
-        self._head, self._tail, self._dropped = bytearray(), b"", 0
+        self._killed = False
+        self._pid = 0
+        self._head = bytearray()
+        self._tail = b""
+        self._dropped = 0
         self._lock = threading.Lock()
 
         def start() -> subprocess.Popen[bytes]:
@@ -80,7 +83,9 @@ class Process:
         with self._lock:
             gap = f"\n[{self._dropped} bytes are left out.]\n".encode() if self._dropped else b""
             data = self._head + gap + self._tail
-            self._head, self._tail, self._dropped = bytearray(), b"", 0
+            self._head = bytearray()
+            self._tail = b""
+            self._dropped = 0
         return data.decode(errors="replace")
 
     def _tend(
@@ -103,7 +108,10 @@ class Process:
 
     def _pump(self, child: subprocess.Popen[bytes], pipe: int, watch: Callable[[], None]) -> None:
         """Until the shell has gone and the pipe is drained."""
-        poller, is_open, gone, look = select.poll(), True, False, time.monotonic() + WATCH
+        poller = select.poll()
+        is_open = True
+        gone = False
+        look = time.monotonic() + WATCH
         poller.register(pipe)
         while True:
             ready = is_open and poller.poll(0 if gone else 20)

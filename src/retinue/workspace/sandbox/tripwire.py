@@ -21,7 +21,8 @@ class Tripwire:
     """Watches `paths`, and whatever `find` comes to give that it did not at first."""
 
     def __init__(self, paths: Iterable[str], find: Callable[[], set[str]] = set) -> None:
-        self._find, self._known = find, find()
+        self._find = find
+        self._known = find()
         self._watched = {path: link for path in paths if (link := _link(path)) != ""}
         self.tripped: list[str] = []
         with _lock:

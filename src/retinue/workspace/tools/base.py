@@ -37,7 +37,8 @@ class WorkspaceTool(DeclaresAccess):
 
     def __init__(self, workspace: Surroundings) -> None:
         self.name = type(self).__name__
-        self.workspace, self.companion = workspace, workspace.companion
+        self.workspace = workspace
+        self.companion = workspace.companion
 
     @property
     def shape(self) -> Shape:

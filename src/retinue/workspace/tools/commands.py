@@ -50,7 +50,8 @@ class Bash(WorkspaceTool):
     def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
         from retinue.permissions.shell import parse
 
-        parsed, places = parse(values["command"]), self.workspace.places(ctx)
+        parsed = parse(values["command"])
+        places = self.workspace.places(ctx)
         commands = parsed.commands
         if obstacle := self._obstacle():
             why = f"It would run with no sandbox: {obstacle}. Mend that, or pass --sandbox off."
@@ -92,7 +93,8 @@ class Bash(WorkspaceTool):
         return confining.obstacle(os.environ.get("PATH", "")) if enabled else ""
 
     async def _start(self, ctx: Context, command: str) -> tuple[Process, Tripwire]:
-        places, settings = self.workspace.places(ctx), self.workspace.sandbox
+        places = self.workspace.places(ctx)
+        settings = self.workspace.sandbox
         environment = clean_environment(settings.env)
         words = [shutil.which("bash") or "/bin/bash", "--noprofile", "--norc", "-c", command]
         if not settings.enabled or self._obstacle():
@@ -134,7 +136,9 @@ def _shell_key(ctx: Context, shell_id: str) -> tuple[str, str]:
 
 class BashOutput(WorkspaceTool):
     description = "Get a background shell's new output."
-    kind, read_only, polling = "read", True, True
+    kind = "read"
+    read_only = True
+    polling = True
     fields = {"bash_id": str, "filter": optional(str, "Keep lines that match this regex.")}
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
@@ -151,7 +155,8 @@ class BashOutput(WorkspaceTool):
 
 class KillShell(WorkspaceTool):
     description = "End a background shell."
-    kind, read_only = "read", True
+    kind = "read"
+    read_only = True
     fields = {"bash_id": str}
 
     def validate(self, arguments: Any) -> Any:

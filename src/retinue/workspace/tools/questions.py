@@ -27,7 +27,8 @@ class Question:
 
 class AskUserQuestion(WorkspaceTool):
     description = "Ask the user up to four questions, when only they can decide."
-    kind, read_only = "flow", True
+    kind = "flow"
+    read_only = True
     fields = {"questions": list[Question]}
 
     async def run(self, ctx: Context, values: Any) -> Outcome:

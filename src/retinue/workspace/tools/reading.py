@@ -53,7 +53,8 @@ SEEN = Slot("file", Seen)
 
 class Read(WorkspaceTool):
     description = "Read a text file with line numbers, in pages; or an image or a PDF."
-    kind, read_only = "read", True
+    kind = "read"
+    read_only = True
     fields = {
         "file_path": str,
         "offset": optional(int, "First line, from 1."),
@@ -65,7 +66,8 @@ class Read(WorkspaceTool):
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
         path = self.workspace.places(ctx).resolve(values["file_path"])
-        first, count = max(values["offset"] or 1, 1), max(values["limit"] or LINES, 1)
+        first = max(values["offset"] or 1, 1)
+        count = max(values["limit"] or LINES, 1)
         outcome, (version, gaps) = await in_thread(lambda: _read(path, first, count))
         if (earlier := Seen.of(ctx, path)) and earlier.version == version:
             gaps = [(max(a, c), min(b, d)) for a, b in earlier.gaps for c, d in gaps]
@@ -103,7 +105,8 @@ def encoding_of(start: bytes) -> str:
 
 def _read(path: str, first: int, count: int) -> tuple[Outcome, Seen]:
     with open_regular(path) as file:
-        size, start = os.fstat(file.fileno()).st_size, file.read(8192)
+        size = os.fstat(file.fileno()).st_size
+        start = file.read(8192)
         file.seek(0)
         version = version_of(file) if size <= MAX_EDITABLE else "too large"
         file.seek(0)
@@ -122,14 +125,18 @@ def _read(path: str, first: int, count: int) -> tuple[Outcome, Seen]:
 
 def _page(text: IO[str], first: int, count: int) -> tuple[str, Gaps]:
     """Memory stays small however long the file or its lines are. One line alone may be long."""
-    number, rest = 1, ""
+    number = 1
+    rest = ""
     while number < first and (block := text.read(2**20)):
         ends = block.count("\n")
         if number + ends >= first:
             rest = block.split("\n", first - number)[-1]
         number += min(ends, first - number)
-    ahead, lines, size = io.StringIO(rest, newline="\n"), list[str](), 0
-    longest, gaps = 2**22 if count == 1 else LINE_LENGTH, [(1, first)]
+    ahead = io.StringIO(rest, newline="\n")
+    lines = list[str]()
+    size = 0
+    longest = 2**22 if count == 1 else LINE_LENGTH
+    gaps = [(1, first)]
 
     def readline(most: int) -> str:
         line = ahead.readline(most)
@@ -147,6 +154,7 @@ def _page(text: IO[str], first: int, count: int) -> tuple[str, Gaps]:
         while line and not line.endswith("\n"):
             line = readline(2**20)
         lines.append(f"{number}\t{shown}")
-        number, size = number + 1, size + len(lines[-1]) + 1
+        number = number + 1
+        size = size + len(lines[-1]) + 1
     nothing = "The file is empty." if first == 1 else f"It has no line {first}."
     return "\n".join(lines) or nothing, gaps

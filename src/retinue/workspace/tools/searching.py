@@ -26,7 +26,8 @@ _LISTING = ("--hidden", "--no-require-git", "--glob=!.git", "--null")
 
 
 class _Search(WorkspaceTool):
-    kind, read_only = "read", True
+    kind = "read"
+    read_only = True
 
     def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
         return [self.workspace.places(ctx).access("read", self.where(values))]
@@ -42,7 +43,9 @@ class _Search(WorkspaceTool):
 
     def readable(self, ctx: Context, start: str, listing: bytes, glob: str) -> Iterator[str]:
         """The call was allowed for `start`, which covers all below it but secrets and rules."""
-        places, policy, fits = self.workspace.places(ctx), Policy.at(ctx), _matcher(glob)
+        places = self.workspace.places(ctx)
+        policy = Policy.at(ctx)
+        fits = _matcher(glob)
         confined = getattr(Conversation(ctx).tools.get("Read"), "confined_to", ())
         for path in map(os.fsdecode, listing.split(b"\0")[:-1]):
             if confined and not any(
@@ -71,7 +74,8 @@ class Glob(_Search):
         return os.path.join(values["path"] or ".", _fixed_part(values["pattern"])[0])
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        start, glob = self.start(ctx, values), _fixed_part(values["pattern"])[1]
+        start = self.start(ctx, values)
+        glob = _fixed_part(values["pattern"])[1]
         listing = await _ripgrep("--files", "--sortr=modified", *_LISTING, *_by_name(glob), start)
         paths = (self.shown(ctx, path) for path in self.readable(ctx, start, listing, glob))
         return _page(paths, values["offset"], GLOB_RESULTS)
@@ -90,18 +94,21 @@ class Grep(_Search):
     }
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        start, glob = self.start(ctx, values), values["glob"] or ""
+        start = self.start(ctx, values)
+        glob = values["glob"] or ""
         match = [f"--regexp={values['pattern']}", *["--ignore-case"] * bool(values["-i"])]
         match += ["--multiline", "--multiline-dotall"] * bool(values["multiline"])
         names = [f"--type={values['type']}"] if values["type"] else _by_name(glob)
         listing = await _ripgrep("--files-with-matches", *_LISTING, *match, *names, start)
         ordered = b"\0".join([*sorted(listing.split(b"\0")[:-1]), b""])
         paths = self.readable(ctx, start, ordered, glob)
-        offset, limit = max(values["offset"] or 0, 0), values["head_limit"]
+        offset = max(values["offset"] or 0, 0)
+        limit = values["head_limit"]
         limit = GREP_RESULTS if limit is None else limit if limit > 0 else 100_000
         if values["output_mode"] in (None, "files_with_matches"):
             return _page((self.shown(ctx, path) for path in paths), offset, limit)
-        wanted, lines = offset + limit + 1, list[str]()
+        wanted = offset + limit + 1
+        lines = list[str]()
         match += ["--with-filename", "--threads=1", *_detail(values, wanted)]
         while len(lines) < wanted and (batch := list(islice(paths, min(wanted, 300)))):
             found = await _ripgrep(*match, *batch, most_lines=wanted - len(lines))
@@ -141,14 +148,16 @@ def _fixed_part(pattern: str) -> tuple[str, str]:
 def _alternatives(glob: str) -> list[str]:
     globs = [glob]
     while len(globs) < 100 and (braces := re.search(r"\{([^{}]*)\}", globs[0])):
-        head, tail = globs[0][: braces.start()], globs.pop(0)[braces.end() :]
+        head = globs[0][: braces.start()]
+        tail = globs.pop(0)[braces.end() :]
         globs += [head + option + tail for option in braces[1].split(",")]
     return globs
 
 
 def _matcher(glob: str) -> Callable[[str], bool]:
     """A glob without a slash matches at any depth."""
-    negated, glob = glob.startswith("!"), glob.removeprefix("!") or "*"
+    negated = glob.startswith("!")
+    glob = glob.removeprefix("!") or "*"
     glob = re.sub(r"^\.?/", "", glob) if "/" in glob else f"**/{glob}"
     parts = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 

@@ -78,14 +78,18 @@ def search(path: str, pattern: re.Pattern[str], options: Namespace) -> Iterator[
     if options.files_with_matches or options.count:
         yield from [f"{path}:{len(hits)}\n" if options.count else f"{path}\0"] * bool(hits)
         return
-    before, after, last = int(options.before_context), int(options.after_context), None
+    before = int(options.before_context)
+    after = int(options.after_context)
+    last = None
     shown = {
         n for hit in hits for n in range(max(hit - before, 0), min(hit + after + 1, len(lines)))
     }
     for number in sorted(shown):
         if (before or after) and last not in (None, number - 1):
             yield "--\n"
-        last, sign, line = number, ":" if number in hits else "-", lines[number]
+        last = number
+        sign = ":" if number in hits else "-"
+        line = lines[number]
         place = f"{path}{sign}{number + 1}{sign}" if options.line_number else f"{path}{sign}"
         only = options.only_matching and number in hits
         for piece in [match[0] for match in pattern.finditer(line)] if only else [line]:

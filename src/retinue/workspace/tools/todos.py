@@ -21,7 +21,8 @@ class Todo:
 
 class TodoWrite(WorkspaceTool):
     description = "Replace your to-do list, for work of several steps."
-    kind, read_only = "read", True
+    kind = "read"
+    read_only = True
     fields = {"todos": list[Todo]}
 
     async def run(self, ctx: Context, values: Any) -> Outcome:

@@ -56,7 +56,9 @@ def _access(url: Any) -> Access:
 
 class WebFetch(WorkspaceTool):
     description = "Get a web page as Markdown."
-    kind, read_only, timeout = "read", True, SECONDS
+    kind = "read"
+    read_only = True
+    timeout = SECONDS
     fields = {"url": str, "prompt": optional(str, "What you are looking for.")}
 
     def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
@@ -139,7 +141,9 @@ def has_search_service() -> bool:
 
 class WebSearch(WorkspaceTool):
     description = "Search the web."
-    kind, read_only, timeout = "read", True, 180
+    kind = "read"
+    read_only = True
+    timeout = 180
     fields = {
         "query": str,
         "allowed_domains": optional(list[str]),
@@ -150,7 +154,8 @@ class WebSearch(WorkspaceTool):
         return [Access("tool")]
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        allowed, blocked = values["allowed_domains"] or [], values["blocked_domains"] or []
+        allowed = values["allowed_domains"] or []
+        blocked = values["blocked_domains"] or []
         if not has_search_service():
             return await _by_provider(ctx, values["query"], allowed, blocked)
         hits = [
@@ -175,9 +180,12 @@ async def _by_service(query: str) -> list[Json]:
     import aiohttp
 
     if searxng := os.environ.get("SEARXNG_URL"):
-        url, extra, headers = f"{searxng.rstrip('/')}/search", {"format": "json"}, {}
+        url = f"{searxng.rstrip('/')}/search"
+        extra = {"format": "json"}
+        headers = {}
     else:
-        url, extra = BRAVE, {"count": "20"}
+        url = BRAVE
+        extra = {"count": "20"}
         headers = {"X-Subscription-Token": os.environ["BRAVE_API_KEY"].strip()}
     try:
         async with (
@@ -205,7 +213,8 @@ async def _by_provider(ctx: Context, query: str, allowed: list[str], blocked: li
     reply = await Conversation(ctx).ask_aside(
         ModelRequest(system, (UserMessage(query),), web_search=True)
     )
-    text, sources = reply.text, list(reply.sources)
+    text = reply.text
+    sources = list(reply.sources)
     if limits:  # The model may not have kept to them, and its report cannot be taken apart.
         sources = [url for url in sources if _is_wanted(url, allowed, [*blocked, *_REDIRECTORS])]
         if not sources or len(sources) < len(reply.sources):

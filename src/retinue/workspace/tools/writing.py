@@ -120,7 +120,8 @@ class Edit(_Change):
     fields = {"file_path": str, "old_string": str, "new_string": str, "replace_all": optional(bool)}
 
     def changed(self, old: str | None, values: Any, seen: Seen | None) -> str:
-        target, replacement = values["old_string"], values["new_string"]
+        target = values["old_string"]
+        replacement = values["new_string"]
         if not target and not old:
             return str(replacement)
         if old is None:
