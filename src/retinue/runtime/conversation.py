@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from retinue.errors import ModelError
 from retinue.events import Compacted, MessageAdded, Outcome
-from retinue.messages import Message, Reply, UserMessage
+from retinue.messages import Message, Reply, ToolMessage, UserMessage, well_formed
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
 from retinue.runtime.extension import NextRequest, Tool
@@ -90,23 +90,29 @@ class Conversation:
 
     def pin(self, key: str, heading: str, text: str) -> None:
         """Keep some text through summaries, in place of any that has this key."""
-        self._frame.set_slot(PINNED, key, [heading, text])
+        self._frame.set_slot(PINNED, key, [well_formed(heading), well_formed(text)])
 
     def remark(self, text: str) -> None:
         """Have the agent's caller told this if the agent is cut short."""
-        self._frame.set_slot(REMARK, "", text)
+        self._frame.set_slot(REMARK, "", well_formed(text))
 
     def tell(self, text: str) -> None:
         """In a turn hook: add a message, to which the agent replies if the hook proceeds again."""
-        frame = self._frame
-        frame.run.record(MessageAdded(text, "notice", path=frame.speaking.path))
+        self._check_between_steps()
+        self._frame.store(MessageAdded(well_formed(text), "notice", path=self._frame.speaking.path))
 
     def summarise(self, count: int, summary: str) -> None:
         """Put a summary in place of the first messages. It keeps the task's attachments."""
+        self._check_between_steps()
+        rest = self.messages[count:]
+        if not 0 < count <= len(self.messages) or (rest and isinstance(rest[0], ToolMessage)):
+            raise ValueError(
+                f"A summary cannot end after {count} messages. Keep results with calls."
+            )
         frame = self._frame
         place = self.task_place
         has_media = place is not None and place < count and bool(self.messages[place].media)
-        frame.run.record(Compacted(count, summary, has_media, path=frame.speaking.path))
+        frame.store(Compacted(count, well_formed(summary), has_media, path=frame.speaking.path))
 
     async def take(self) -> None:
         """In a turn hook: wait until no other turn is adding to it, and load its attachments."""
@@ -139,3 +145,12 @@ class Conversation:
         if call and call.outcome and call.parent and call.parent.nearest_thread() is thread:
             return await run.outcome_of(call)
         return None
+
+    def _check_between_steps(self) -> None:
+        """Refuse a change that would part a call from its result, or cross another turn."""
+        frame = self._frame
+        if frame.progress.unanswered or (self.is_main and frame.run.speaker is not frame.speaking):
+            raise RuntimeError(
+                "The conversation cannot change while its calls run, or while another turn has "
+                "it. Change it from a model hook, or from a turn hook after `await take()`."
+            )

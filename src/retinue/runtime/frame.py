@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 from zlib import crc32
@@ -9,7 +10,17 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from retinue.errors import ModelError, ToolError
-from retinue.events import Answer, Answered, Asked, Outcome, Request, RequestKind, SlotSet, Spent
+from retinue.events import (
+    Answer,
+    Answered,
+    Asked,
+    Event,
+    Outcome,
+    Request,
+    RequestKind,
+    SlotSet,
+    Spent,
+)
 from retinue.messages import Json, Reply, json_copy, well_formed
 from retinue.models import Model
 from retinue.runtime.branches import Branch, FlowState, current_branch
@@ -169,7 +180,18 @@ class Frame(Activity, Context[Any]):
             record = self.speaking  # This call is a sub-agent's, with a conversation of its own.
         slots = record.turn.slots if scope == "turn" else self.thread.slots
         if key not in slots.get(slot, ()) or slots[slot][key] != value:
-            self.run.record(SlotSet(slot, key, value, scope, path=record.path))
+            self.store(SlotSet(slot, key, value, scope, path=record.path))
+
+    def store(self, event: Event) -> None:
+        """Record an event for users' code, which may be in a thread, or may have been stopped."""
+        if threading.get_ident() == self.run.thread:
+            self.refuse_if_stopped()
+            return self.run.record(event)
+
+        async def on_loop() -> None:
+            self.store(event)
+
+        asyncio.run_coroutine_threadsafe(on_loop(), self.run.loop).result()
 
     def call(self, tool: Any, prompt: str | None = None, /, **arguments: Any) -> Awaitable[Any]:
         return self.run.setup.call(self, tool, prompt, arguments)

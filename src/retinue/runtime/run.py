@@ -132,6 +132,8 @@ class Run:
         self.setup = setup
         self.lease = lease
         self.history = history
+        self.loop = asyncio.get_running_loop()
+        self.thread = threading.get_ident()
         self.reader = Reader(lease.journal, setup.session)
         self.model_slots = asyncio.Semaphore(setup.limits.concurrent_requests)
         self.tool_slots = asyncio.Semaphore(setup.limits.concurrent_tools)

@@ -142,6 +142,7 @@ class CommandHooks(Hook):
             reasons = [word.block or "Go on." for word in said if word.block is not None]
             if not reasons or stops >= MAX_STOPS:
                 break
+            await conversation.take()
             STOPS.set(ctx, stops + 1, ctx.path)
             conversation.tell("\n".join(reasons))
         return outcome
