@@ -7,8 +7,8 @@ from support.apis import MODELS
 
 from retinue import Agent, Media, Session, tool
 from retinue.messages import UserMessage
-from retinue.models import ModelRequest
 from retinue.models.base import tokens_in
+from retinue.models.local.request import SteeredRequest
 from retinue.models.local.steering import Steering
 from retinue.runtime.toolbox import Toolbox
 from retinue.testing import call
@@ -80,5 +80,5 @@ def test_the_embedded_model_reads_text_and_may_use_its_values():
         assert SENT in prompt.turns[-1][1]
         return '<tool_call>[{"name": "pay", "arguments": {"price": 8.5}}]', False
 
-    request = ModelRequest("", (UserMessage("Pay", (CSV,)),), Toolbox([tool(pay)], "a").specs)
+    request = SteeredRequest("", (UserMessage("Pay", (CSV,)),), Toolbox([tool(pay)], "a").specs)
     assert Steering(request, generate, ["intent"]).reply()[1][0].arguments == '{"price": 8.5}'

@@ -15,6 +15,7 @@ from retinue.hooks.small_models import steered
 from retinue.messages import Reply, ToolCall, ToolMessage, UserMessage
 from retinue.models import ModelRequest
 from retinue.models.local.prompting import opening
+from retinue.models.local.request import SteeredRequest
 from retinue.models.local.steering import Steering
 from retinue.runtime.functions import tool
 from retinue.runtime.toolbox import Toolbox
@@ -162,7 +163,7 @@ def test_an_effect_is_not_forced_to_make_an_option_up():
 
 @pytest.mark.parametrize("arguments", ["", '{"path": "no'])
 def test_a_call_that_ran_out_of_tokens_is_reported_as_cut_off(arguments):
-    request = ModelRequest("", (UserMessage("Go"),), Toolbox([tool(delete)], "a").specs)
+    request = SteeredRequest("", (UserMessage("Go"),), Toolbox([tool(delete)], "a").specs)
     written = iter([(opening("delete") + arguments, True), ("Deleted.", False)])
     text, calls, cut = Steering(request, lambda *_: next(written), ()).reply()
     assert (text, [call.arguments for call in calls], cut) == ("", [arguments], True)

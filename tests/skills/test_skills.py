@@ -292,8 +292,11 @@ async def test_a_fork_keeps_its_effort_and_its_most_turns(tmp_path, where):
     fields = {"agent": "general-purpose"} if where == "named agent" else {}
     forked = skill(tmp_path / "skills", context="fork", effort="low", maxTurns=1, **fields)
 
+    def is_forked(request):
+        return request.messages[0].text != "go"
+
     def begin(request):
-        return call("none") if request.delegated else call("activate_skill", skill_name="s")
+        return call("none") if is_forked(request) else call("activate_skill", skill_name="s")
 
     model = ScriptedModel(begin, echo, strict=False)
     if where == "python":
@@ -301,7 +304,7 @@ async def test_a_fork_keeps_its_effort_and_its_most_turns(tmp_path, where):
     else:
         session = Session(Project(tmp_path).team.main(None), model=model)
     assert "used its 1 turns" in (await session.send("go")).output
-    assert {request.effort for request in model.requests if request.delegated} == {"low"}
+    assert {request.effort for request in model.requests if is_forked(request)} == {"low"}
 
 
 async def test_hooks_that_cannot_run_are_reported(tmp_path, caplog):

@@ -22,7 +22,7 @@ from retinue.runtime.conversation import Conversation
 from retinue.runtime.extension import Tool, Toolset
 from retinue.runtime.frame import frame_of
 from retinue.runtime.functions import FunctionTool
-from retinue.runtime.shapes.schema import Shape
+from retinue.runtime.shapes.schema import Shape, with_whole_numbers
 from retinue.search.found import FOUND
 from retinue.search.index import Document, Index
 
@@ -143,6 +143,12 @@ class _Schema(Shape):
 
     def dump(self, value: Any) -> Any:
         return value
+
+    def essence(self, written: Json) -> Any:
+        fields = self.schema["properties"].items()
+        defaults = {name: one.get("default", ...) for name, one in fields if isinstance(one, dict)}
+        given = {name: one for name, one in written.items() if defaults.get(name, ...) != one}
+        return with_whole_numbers(given)
 
 
 def _on_its_loop(work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:

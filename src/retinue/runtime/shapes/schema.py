@@ -99,8 +99,8 @@ class Shape:
                 dumped = self._adapter.dump_python(value, **_ESSENCE)
                 # A dump can lose something, as that of a secret does.
                 is_whole = self._adapter.validate_json(msgspec.json.encode(dumped)) == value
-                return _with_whole_numbers(dumped if is_whole else given)
-        return _with_whole_numbers(written)
+                return with_whole_numbers(dumped if is_whole else given)
+        return with_whole_numbers(written)
 
     def dump(self, value: Any) -> Any:
         return self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)
@@ -157,11 +157,12 @@ def to_json(value: Any) -> Any:
     return msgspec.json.decode(pydantic_core.to_json(value, inf_nan_mode="strings"))
 
 
-def _with_whole_numbers(value: Any) -> Any:
+def with_whole_numbers(value: Any) -> Any:
+    """The same JSON data, with 2 in place of 2.0."""
     if isinstance(value, dict):
-        return {key: _with_whole_numbers(item) for key, item in value.items()}
+        return {key: with_whole_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_with_whole_numbers, value))
+        return list(map(with_whole_numbers, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
