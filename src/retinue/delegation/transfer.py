@@ -16,7 +16,7 @@ from retinue.permissions.delegates import Delegating
 from retinue.runtime import background
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
-from retinue.runtime.extension import Hook, NextRequest, NextTurn, Tool, Toolset
+from retinue.runtime.extension import Hook, NextRequest, NextTurn, Pending, Tool, Toolset
 from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.names import choices
 from retinue.runtime.shapes.fields import shape_of
@@ -216,11 +216,11 @@ class TransferView(Hook):
         except _HandedOver as handed:
             return Outcome(speaker=handed.args[0])
 
-    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+    def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
         thread = frame.thread
         if request.aside:
-            return await proceed(frame, request)
+            return proceed(frame, request)
         if frame.speakers:
             steps = frame.progress.steps
             for call in steps[-1] if steps else ():
@@ -228,7 +228,7 @@ class TransferView(Hook):
                     raise _HandedOver(call.outcome.speaker)
         if len(thread.prefixes) > 1:
             request = replace(request, messages=_as_seen_by(frame.agent.name, request.messages))
-        return await proceed(frame, request)
+        return proceed(frame, request)
 
 
 def _as_seen_by(name: str, messages: Sequence[Message]) -> tuple[Message, ...]:

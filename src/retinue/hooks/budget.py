@@ -9,12 +9,12 @@ from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.models.prices import price_of
 from retinue.runtime.context import Context
-from retinue.runtime.extension import Hook, NextRequest
-from retinue.runtime.frame import frame_of
+from retinue.runtime.extension import Hook, NextRequest, Pending
+from retinue.runtime.frame import Frame, frame_of
 
 
 class Budget(Hook):
-    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+    def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
         limits = frame.run.setup.limits
         turn = frame.record.turn
@@ -38,15 +38,19 @@ class Budget(Hook):
                     f"The turn has cost ${turn.dollars:.4f} (limit: dollars).", shared=True
                 )
         if limits.seconds == inf:
-            return await proceed(frame, request)
-        left = limits.seconds - frame.run.history.seconds_run(turn, time.time())
-        try:
-            async with asyncio.timeout(left) as timer:
-                if left > 0:
-                    return await proceed(frame, request)
-        except TimeoutError:
-            if not timer.expired():
-                raise
-        raise LimitReached(
-            f"The turn has run for {limits.seconds:g} s (limit: seconds).", shared=True
-        )
+            return proceed(frame, request)
+        return _in_time(frame, request, proceed)
+
+
+async def _in_time(frame: Frame, request: ModelRequest, proceed: NextRequest) -> Reply:
+    limits = frame.limits
+    turn = frame.record.turn
+    left = limits.seconds - frame.run.history.seconds_run(turn, time.time())
+    try:
+        async with asyncio.timeout(left) as timer:
+            if left > 0:
+                return await proceed(frame, request)
+    except TimeoutError:
+        if not timer.expired():
+            raise
+    raise LimitReached(f"The turn has run for {limits.seconds:g} s (limit: seconds).", shared=True)

@@ -6,7 +6,7 @@ from retinue.events import Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
-from retinue.runtime.extension import Hook, NextRequest, NextTurn
+from retinue.runtime.extension import Hook, NextRequest, NextTurn, Pending
 from retinue.runtime.frame import Frame, frame_of
 
 
@@ -23,13 +23,17 @@ class MaxTurns(Hook):
             return replace(outcome, status="limited", note=_used_up(frame))
         return outcome
 
-    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+    def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
         most = frame.agent.max_turns
         if not most or request.aside or _steps(frame) < most:
-            return await proceed(frame, request)
-        reply = await proceed(frame, replace(request, answer_only=True))
-        return replace(reply, calls=(), opaque=None) if reply.calls else reply
+            return proceed(frame, request)
+        return _answer_only(ctx, request, proceed)
+
+
+async def _answer_only(ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+    reply = await proceed(ctx, replace(request, answer_only=True))
+    return replace(reply, calls=(), opaque=None) if reply.calls else reply
 
 
 def _steps(frame: Frame) -> int:

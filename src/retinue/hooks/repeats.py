@@ -7,7 +7,7 @@ from retinue.events import Outcome
 from retinue.messages import Reply
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
-from retinue.runtime.extension import Call, Hook, NextCall, NextRequest
+from retinue.runtime.extension import Call, Hook, NextCall, NextRequest, Pending
 from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.records import CallRecord
 
@@ -30,14 +30,14 @@ class Repeats(Hook):
             "Give your answer now, from what you have.",
         )
 
-    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+    def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
         steps = frame.progress.steps
         if steps and not request.aside and _all_refused(steps[-1]):
             if len(steps) >= REFUSALS and all(map(_all_refused, steps[-REFUSALS:])):
                 raise LimitReached(f"{frame.agent.name} kept repeating a call and gave no answer.")
             request = replace(request, answer_only=True)
-        return await proceed(frame, request)
+        return proceed(frame, request)
 
 
 def _all_refused(step: list[CallRecord]) -> bool:

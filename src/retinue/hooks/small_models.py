@@ -7,7 +7,7 @@ from retinue.models import ModelRequest
 from retinue.models.local.request import Risk, SteeredRequest
 from retinue.runtime.agent import Agent
 from retinue.runtime.context import Context
-from retinue.runtime.extension import Hook, NextRequest, Tool
+from retinue.runtime.extension import Hook, NextRequest, Pending, Tool
 from retinue.runtime.frame import frame_of
 from retinue.runtime.toolbox import Toolbox
 
@@ -15,11 +15,11 @@ _CHANGING_FILES = ("Write", "Edit")
 
 
 class SmallModels(Hook):
-    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+    def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         if ctx.model.is_steered and not request.aside:
             frame = frame_of(ctx)
             request = steered(request, frame.toolbox, delegated=frame.depth > 0)
-        return await proceed(ctx, request)
+        return proceed(ctx, request)
 
 
 def steered(request: ModelRequest, toolbox: Toolbox, *, delegated: bool) -> SteeredRequest:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from retinue.errors import ToolError
 from retinue.events import Joined, Outcome
 from retinue.runtime.context import Context
-from retinue.runtime.extension import Call, Hook, NextCall, Tool
+from retinue.runtime.extension import Call, Hook, NextCall, Pending, Tool
 from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.records import REPORTED, CallRecord
 from retinue.runtime.slots import Slot
@@ -22,10 +22,10 @@ _NO_RESULT = ("cancelled", "unknown")
 class Once(Hook):
     """An identical call in the same user turn waits for the first, and shares its outcome."""
 
-    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
-        frame = frame_of(ctx)
-        if not call.tool.once:
-            return await proceed(frame, call)
+    def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Pending[Outcome]:
+        return self._once(frame_of(ctx), call, proceed) if call.tool.once else proceed(ctx, call)
+
+    async def _once(self, frame: Frame, call: Call, proceed: NextCall) -> Outcome:
         if frame.edit:  # It is claimed only once it has been accepted.
             if _would_repeat(frame, call):
                 raise ToolError(
@@ -47,14 +47,16 @@ class Joins(Hook):
     It is outermost, so that users' hooks see the two as one call.
     """
 
-    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+    def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Pending[Outcome]:
         frame = frame_of(ctx)
         record = frame.record
         first = record.joined
         if first is None and call.tool.name in frame.run.history.waited:
             first = _waiting_twin(frame, call)
-        if first is None:
-            return await proceed(frame, call)
+        return self._join(frame, first) if first else proceed(ctx, call)
+
+    async def _join(self, frame: Frame, first: CallRecord) -> Outcome:
+        record = frame.record
         if _is_for_model(record) and first.outcome is None:  # So that the message is answered now.
             note = "Not run again: this exact call is already waiting. Its outcome will come as a "
             return Outcome(status="cancelled", note=f"{note}notice.")

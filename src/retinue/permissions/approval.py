@@ -19,7 +19,7 @@ from retinue.permissions.rules import Access, path_specifier
 from retinue.runtime.calls import outcome_by_word
 from retinue.runtime.context import Context
 from retinue.runtime.edited_calls import Edited, is_edit
-from retinue.runtime.extension import Call, Hook, NextCall, NextRequest
+from retinue.runtime.extension import Call, Hook, NextCall, NextRequest, Pending
 from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.signatures import signature_of
 
@@ -31,12 +31,12 @@ AGAIN = "again"
 class Approval(Hook):
     """The one place where rules, modes and `approval=` are enforced."""
 
-    async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
+    def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
         if hiding := [rule for rule in Policy.at(frame).deny if rule.specifier is None]:
             tools = (t for t in request.tools if not any(rule.names(t.name) for rule in hiding))
             request = replace(request, tools=tuple(tools))
-        return await proceed(frame, request)
+        return proceed(frame, request)
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
         frame = frame_of(ctx)

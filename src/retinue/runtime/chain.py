@@ -1,10 +1,9 @@
 """Hooks, composed around an agent's turn, a model request and a tool call."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import Placeholder, partial
 from typing import Any, NamedTuple
 
-from retinue.runtime.context import Context
 from retinue.runtime.extension import Hook, NextCall, NextRequest, NextTurn
 
 
@@ -55,10 +54,9 @@ def _compose(hooks: Sequence[Hook], point: str, ends: Ends) -> Any:
     proceed = getattr(ends, point)
     for hook in reversed(hooks):
         if getattr(type(hook), point) is not getattr(Hook, point):
-            layer = ends.turn_layer if point == "turn" and hook.may_hand_over else _layer
-            proceed = partial(layer, getattr(hook, point), proceed)
+            wrapper = getattr(hook, point)
+            if point == "turn" and hook.may_hand_over:
+                proceed = partial(ends.turn_layer, wrapper, proceed)
+            else:
+                proceed = partial(wrapper, Placeholder, Placeholder, proceed)
     return proceed
-
-
-def _layer(wrapper: Callable[..., Any], proceed: Any, ctx: Context, subject: Any) -> Any:
-    return wrapper(ctx, subject, proceed)

@@ -1,7 +1,7 @@
 """What features are made of: tools, toolsets and hooks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -115,9 +115,12 @@ class Call:
         return self._values
 
 
-NextTurn = Callable[[Context, str], Awaitable[Outcome]]
-NextRequest = Callable[[Context, ModelRequest], Awaitable[Reply]]
-NextCall = Callable[[Context, Call], Awaitable[Outcome]]
+type Pending[T] = Coroutine[Any, Any, T]
+"""What `proceed` gives. A default hook with nothing to do afterwards returns it unawaited, which
+spares each step a coroutine."""
+NextTurn = Callable[[Context, str], Pending[Outcome]]
+NextRequest = Callable[[Context, ModelRequest], Pending[Reply]]
+NextCall = Callable[[Context, Call], Pending[Outcome]]
 
 
 class Hook:
