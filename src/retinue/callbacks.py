@@ -19,19 +19,26 @@ Callback = Callable[..., Any] | None
 
 
 def refuse(reason: str) -> Outcome:
-    """For a `before_` callback to return: nothing runs, and the reason is the result."""
+    """Make an outcome for a `before_` callback to return.
+
+    Nothing runs, and the reason is the result.
+    """
     return Outcome(status="denied", note=f"Not run: {reason}")
 
 
 def hand_to(agent: str) -> Outcome:
-    """For a turn callback to return: that agent, one of the team's transfers, speaks next."""
+    """Make an outcome for a turn callback to return, so that this agent speaks next.
+
+    It must be one of the team's transfers.
+    """
     return Outcome(speaker=agent)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Callbacks(Hook):
-    """Each takes the context and the subject; `after_` also the result, and `on_` the exception.
+    """A hook made of plain functions, which run before and after each point or on its errors.
 
+    Each takes the context and the subject; `after_` also the result, and `on_` the exception.
     Returning None changes nothing. From `before_`, a new subject (a prompt, a `ModelRequest`, a
     `Call`) takes the old one's place. Any other value is the result.
     """

@@ -85,7 +85,7 @@ class LimitReached(RetinueError):
     def __init__(self, message: str, *, shared: bool = False) -> None:
         super().__init__(message)
         self.shared = shared
-        """The whole tree has run out, so no other agent can work around it."""
+        """Whether the whole tree has run out, so that no other agent can work around it."""
 
 
 class ToolError(RetinueError):

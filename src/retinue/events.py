@@ -28,11 +28,11 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     speaker: str = ""
     """The agent to which it hands the conversation."""
     shown: int = 0
-    """If set, a model is given only this many characters."""
+    """How many characters of it a model is given, if it is cut."""
     footer: str = ""
-    """What it is told after those."""
+    """What the model is told after those characters."""
     command: bool = False
-    """It reports on a command such as `/compact`, and is not the agent's answer."""
+    """Whether it reports on a command such as `/compact`, and is not the agent's answer."""
     blob: str = ""
     """Inside the journal, the digest under which a long value is stored. `value` is its start."""
 
@@ -63,14 +63,14 @@ class Answer(Struct, frozen=True, omit_defaults=True, tag=True):
     """The operator's word on a request."""
 
     token: str
-    """Tells its sender whether it was this answer that counted. Empty if nobody could be asked."""
+    """An id that tells its sender whether this answer counted. Empty if nobody could be asked."""
     request: str
     verdict: Literal["approve", "deny", "answer"]
     text: str = ""
     arguments: Json | None = None
     grant: tuple[str, ...] = ()
     always: bool = False
-    """Grant whatever the edited call needs, which is known only once it has been judged."""
+    """Whether to grant whatever the edited call needs, which is known only once it is judged."""
     by: str = ""
     """Who gave it, if that is known."""
 
@@ -90,22 +90,32 @@ class Event(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
 
 
 class TurnStarted(Event):
+    """A user's message began a turn."""
+
     agent: str
     prompt: str
     token: str
     media: tuple[Media, ...] = ()
     salt: str = ""
-    """Keeps its calls' idempotency keys apart from those of any other session with this id."""
+    """Random text in its calls' idempotency keys.
+
+    It keeps them apart from those of any other session with this id.
+    """
 
 
 class TurnFinished(Event):
+    """A turn ended, or stalled."""
+
     outcome: Outcome
     resumable: bool = False
-    """It stalled. Its unfinished calls stay open, so `resume` goes on where they stopped."""
+    """Whether it stalled.
+
+    Its unfinished calls then stay open, so `resume` goes on where they stopped.
+    """
 
 
 class TurnReopened(Event):
-    """It goes on, after a crash, a suspend or an end that was resumable."""
+    """A turn goes on, after a crash, a suspend or an end that was resumable."""
 
 
 class MessageQueued(Event):
@@ -122,30 +132,37 @@ class CallMade(Event):
     tool: str
     arguments: Json
     task: Literal["", "foreground", "background"] = ""
-    """A task gets an id. One in the background outlives the call that made it."""
+    """Whether it is a task, and of which kind.
+
+    A task gets an id, and one in the background outlives the call that made it.
+    """
     thread: str = ""
     """The path of a finished call whose conversation it continues."""
     agent: str = ""
 
 
 class CallStarted(Event):
+    """A call passed its hooks, and its body is about to run with these arguments."""
+
     tool: str
     arguments: Json
     kind: Literal["read", "effect", "agent", "flow"]
-    """Only an `effect` is unsafe to run again."""
+    """The kind of its tool. Only an `effect` is unsafe to run again."""
     has_thread: bool = False
-    """It has a conversation of its own, as every agent has."""
+    """Whether it has a conversation of its own, as every agent has."""
 
 
 class CallFinished(Event):
+    """A call ended with this outcome."""
+
     tool: str
     outcome: Outcome
     unknown: bool = False
-    """Nobody knows whether it took effect, whatever hooks have made of its outcome."""
+    """True if nobody knows whether it took effect, whatever hooks have made of its outcome."""
 
 
 class CallStalled(Event):
-    """It stopped for a cause that may pass, such as an outage, and stays open for `resume`."""
+    """A call stopped for a cause that may pass, such as an outage, and stays open for `resume`."""
 
     outcome: Outcome
 
@@ -164,7 +181,7 @@ class MessageAdded(Event):
     text: str
     source: Literal["task", "correction", "notice"] = "task"
     mark: str = ""
-    """`SLOT:KEY`, which is set to this path in the same append."""
+    """A `SLOT:KEY` that is set to this path in the same append."""
     report_of: str = ""
     """The path of the task whose result it gives. That result's attachments go with it."""
 
@@ -179,7 +196,7 @@ class ContentDropped(Event):
     """A provider refused some of the thread's messages, which from here on are sent as these."""
 
     texts: dict[int, str]
-    """By place in the thread. They have no attachments."""
+    """The new texts, by place in the thread. They have no attachments."""
 
 
 class PrefixSet(Event):
@@ -192,6 +209,8 @@ class PrefixSet(Event):
 
 
 class Transferred(Event):
+    """One agent handed the conversation to another."""
+
     source: str
     target: str
 
@@ -202,7 +221,7 @@ class Compacted(Event):
     cut: int
     summary: str
     media: bool = False
-    """The attachments of the turn's message go with it."""
+    """Whether the attachments of the turn's message go with the summary."""
 
 
 class Spent(Event):
@@ -218,7 +237,7 @@ class ModelReplied(Event):
 
     reply: Reply
     message_id: str = ""
-    """As on the reply's deltas. Empty in format 1, as `paths` is."""
+    """The reply's id, as on its deltas. Empty in format 1, as `paths` is."""
     paths: tuple[str, ...] = ()
     """The path of each of `reply.calls`."""
 
@@ -228,6 +247,8 @@ class ModelReplied(Event):
 
 
 class Asked(Event):
+    """A call opened a request, and waits for the operator."""
+
     request: Request
     key: str
     """Which of its call's questions this is."""
@@ -236,6 +257,8 @@ class Asked(Event):
 
 
 class Answered(Event):
+    """A request got its answer."""
+
     answer: Answer
 
 
@@ -286,14 +309,17 @@ class Granted(Event):
 
     rules: tuple[str, ...]
     lasting: bool = False
-    """And for the rest of the session."""
+    """Whether the rules also hold for the rest of the session."""
 
 
 class Edit(Struct, frozen=True, array_like=True, omit_defaults=True):
     """A change to the state. Its path is a key of the state, and then keys and indexes within."""
 
     action: Literal["set", "delete", "extend", "splice"]
-    """`extend` adds to a list or a string. `splice` replaces `count` items of a list."""
+    """The kind of change.
+
+    `extend` adds to a list or a string. `splice` replaces `count` items of a list.
+    """
     path: tuple[str | int, ...]
     value: Any = None
     count: int = 0
@@ -325,7 +351,7 @@ class TextDelta(Event):
 
     text: str
     message_id: str = ""
-    """Names that reply within the session."""
+    """The id of that reply within the session."""
 
 
 class ReasoningDelta(Event):
@@ -379,17 +405,19 @@ StoredEvent = (
 
 
 class Send(Struct, frozen=True, tag=True):
+    """A command that gives the session a user's message."""
+
     token: str
     prompt: str
     media: tuple[Media, ...] = ()
 
 
 class Cancel(Struct, frozen=True, tag=True):
-    pass
+    """A command to stop the session's open turns, background tasks and queued messages."""
 
 
 class Resume(Struct, frozen=True, tag=True):
-    """Go on with what has stalled."""
+    """A command to go on with what has stalled."""
 
 
 Command = Send | Answer | Cancel | Resume

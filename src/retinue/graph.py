@@ -19,12 +19,14 @@ MOST_TASKS = 20
 
 @dataclass(eq=False)
 class Box:
+    """One agent, tool or call in a drawing."""
+
     name: str
     notes: list[str] = field(default_factory=list)
     is_agent: bool = False
     gated: bool = False
     links: list[tuple[str, Box]] = field(default_factory=list)
-    """Each with how it is reached; empty for a plain call."""
+    """The boxes below it, each with how it is reached; that is empty for a plain call."""
 
     @property
     def label(self) -> str:
@@ -37,7 +39,10 @@ def draw(
     format: Literal["tree", "mermaid"] = "tree",
     hooks: Sequence[Hook] = (),
 ) -> str:
-    """`hooks` are a session's, whose permission rules are shown on the tools that they name."""
+    """Draw a team or a session's calls as text.
+
+    `hooks` are a session's, whose permission rules are shown on the tools that they name.
+    """
     roots = (
         list(map(_ran, subject.turns))
         if isinstance(subject, CallTree)

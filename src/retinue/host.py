@@ -32,8 +32,9 @@ EVERY = 10**9
 
 
 class Host:
-    """Enter it with `async with`. It takes over interrupted sessions, and leaving suspends its own.
+    """Runs a store's sessions in the background of a server.
 
+    Enter it with `async with`. It takes over interrupted sessions, and leaving suspends its own.
     `reopen` rebuilds a stored session, or returns None for one that is not this application's.
     """
 
@@ -45,7 +46,10 @@ class Host:
         self._running: dict[asyncio.Task[None], Session[Any]] = {}
         self._feed = Feed(self.store)
         self._pending: dict[str, tuple[float, list[Request]]] = {}
-        """Of paused sessions, as of their last change, since an inbox is read again and again."""
+        """The requests of paused sessions, cached since an inbox is read again and again.
+
+        Each entry is as of its session's last change.
+        """
         self._tried: dict[str, float] = {}
         """When this host last tried to run each interrupted session, if it could not."""
 
@@ -69,7 +73,7 @@ class Host:
     async def start(
         self, session: Session[Any], action: Awaitable[Result[Any]]
     ) -> asyncio.Future[Result[Any]]:
-        """Return once the action is stored, with its future; or raise why it was refused."""
+        """Start an action, and return its future once it is stored; or raise why it was refused."""
         work, stored = self._launch(session, action)
         if rejection := await stored:
             raise InvalidAnswer(rejection)
@@ -138,7 +142,10 @@ class Host:
         return begun
 
     async def _go_on(self, session: Session[Any]) -> None:
-        """Unlike `resume`, it does not try again what has failed under another host meanwhile."""
+        """Finish an interrupted session's work, and log any failure.
+
+        Unlike `resume`, it does not try again what has failed under another host meanwhile.
+        """
         try:
             await runner_of(session).work()
         except Exception as error:
@@ -150,7 +157,10 @@ class Host:
     def _launch[T](
         self, session: Session[Any], action: Awaitable[T]
     ) -> tuple[asyncio.Future[T], asyncio.Future[str]]:
-        """The action's future, and one that is done once it is stored, with any rejection."""
+        """Start an action.
+
+        Returns its future, and one that is done once it is stored, with any rejection.
+        """
         stored: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         # The relay is scheduled first, so it listens before the work's first step.
         relay = asyncio.create_task(self._relay(session, lambda: work, stored))

@@ -56,7 +56,10 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, dict=True):
-    """A wire format keeps its encoding of a message in `__dict__`, so it encodes each once."""
+    """The base of messages.
+
+    A wire format keeps its encoding of a message in `__dict__`, so it encodes each once.
+    """
 
 
 class Media(Struct, frozen=True, gc=False, eq=False, omit_defaults=True):
@@ -93,6 +96,8 @@ class Media(Struct, frozen=True, gc=False, eq=False, omit_defaults=True):
 
 
 class UserMessage(_Message, frozen=True):
+    """A message to the model in the user's role, with any attachments."""
+
     text: str
     media: tuple[Media, ...] = ()
 
@@ -159,7 +164,10 @@ def json_copy(value: Any) -> Any:
 
 
 def checked_media(media: Iterable[object]) -> tuple[Media, ...]:
-    """Attachments that can be stored. Raises `ConfigError`, most often for a path as the data."""
+    """Return attachments in a form that can be stored.
+
+    Raises `ConfigError`, most often for a path as the data.
+    """
     checked = []
     for one in media:
         if not (isinstance(one, Media) and isinstance(one.mime, str)):

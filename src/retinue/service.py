@@ -48,12 +48,18 @@ class Unfinished(RetinueError):
         self.result = result
 
     async def resume(self) -> Any:
-        """The method's value. Like the other ways of going on, it raises if it stops again."""
+        """Resume the session, and return the method's value.
+
+        Like the other ways of going on, it raises if it stops again.
+        """
         return _value(self.session, await self.session.resume())
 
 
 class Paused(Unfinished):
-    """It waits on the operator. In another process, open `Session(agent_of(method), id=...)`."""
+    """A method's turn waits on the operator.
+
+    In another process, open `Session(agent_of(method), id=...)`.
+    """
 
     async def approve(self, request: str | None = None, arguments: Json | None = None) -> Any:
         return _value(self.session, await self.session.approve(request, arguments))
@@ -72,7 +78,7 @@ def _value(session: Session[Any], result: Result[Any]) -> Any:
 
 
 class Service:
-    """Inherit from this to give an instance options of its own: those of `Session`."""
+    """An optional base class that gives an instance options of its own: those of `Session`."""
 
     def __init__(self, **options: Any) -> None:
         self._session_options = options

@@ -22,7 +22,7 @@ def call(tool: str, /, **arguments: Any) -> ToolCall:
 
 
 class ScriptedModel(Model):
-    """Gives the nth step to a conversation that holds n replies.
+    """A model that gives the nth step of a script to a conversation that holds n replies.
 
     So one script serves parallel runs of an agent, and goes on rightly in a new process. A step is
     an answer, a `call`, a list of them, an exception to raise, or a function of the request that
@@ -83,7 +83,7 @@ class ScriptedModel(Model):
 
 
 def _check_pairing(messages: Sequence[Message]) -> None:
-    """As providers do: each call is followed by exactly one result, in order."""
+    """Check, as providers do, that each call is followed by exactly one result, in order."""
     waiting: list[str] = []
     for message in (*messages, UserMessage("")):
         if isinstance(message, ToolMessage):

@@ -30,7 +30,7 @@ class Node:
 
     @property
     def arguments(self) -> Json:
-        """Those that it runs with, else those that it was last shown or written with."""
+        """The arguments that it runs with, else those that it was last shown or written with."""
         record = self._record
         if record.parent is None:
             return {"prompt": record.turn.message.prompt}
@@ -91,7 +91,7 @@ class Node:
 
     @property
     def usage(self) -> Usage:
-        """Its own model requests, without its children's."""
+        """The usage of its own model requests, without its children's."""
         return sum((usage for _, usage in self.spent), Usage())
 
     @property

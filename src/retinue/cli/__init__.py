@@ -45,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Else the next file to be opened would take such a stream's place, and be printed into."""
+    """Open the null device for each closed standard stream.
+
+    Else the next file to be opened would take such a stream's place, and be printed into.
+    """
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115

@@ -46,7 +46,7 @@ def dialogue(request: Request) -> Generator[str, str, Action | None]:
 async def approve_with(
     session: Session[Any], request_id: str | None, changes: Json | None, always: bool | str = False
 ) -> Result[Any]:
-    """The arguments that are not named stay as they were."""
+    """Approve a request with some arguments changed. Those that are not named stay as they were."""
     if changes is not None:
         matches = [r for r in await session.pending() if request_id in (None, r.id)]
         if len(matches) == 1:

@@ -54,7 +54,10 @@ def dollars(cost: float | None) -> str:
 
 
 def describe(request: Request) -> str:
-    """In full, since this is what the operator approves. Each value stays on its own line."""
+    """Describe a request in full, since this is what the operator approves.
+
+    Each value stays on its own line.
+    """
     agent = one_line(request.agent, 100)
     tool = one_line(request.tool, 100)
     if request.kind == "question":

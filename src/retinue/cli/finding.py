@@ -34,7 +34,7 @@ def relocated(info: SessionInfo, options: Namespace, *, new_turn: bool) -> Launc
 
 
 def check_folder(info: SessionInfo, options: Namespace) -> None:
-    """For a command that needs no folder: one that is given must not be another team's."""
+    """Refuse a given folder that is another team's, for a command that needs no folder."""
     if options.folder:
         _refuse_other_team(info, Project(options.folder))
 

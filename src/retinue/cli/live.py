@@ -16,12 +16,15 @@ from retinue.tree import CallTree, Node
 
 
 class LiveView:
-    """Drawn only between events and ticks, on the event loop's thread."""
+    """The live display of a running turn.
+
+    It is drawn only between events and ticks, on the event loop's thread.
+    """
 
     def __init__(self, earlier: Iterable[Event]) -> None:
         self._tree = CallTree(earlier)
         self._turn: Node | None = None
-        """The one that last did something."""
+        """The turn that last did something."""
         self._answer: list[str] = []
         self._retry = ""
         self._spinner = Spinner("dots", style="cyan")

@@ -25,7 +25,10 @@ from retinue.session.store import Store
 
 
 def launch_from_flags(options: Namespace, store: Store) -> LaunchOptions:
-    """A session that is continued keeps what it was started with, but for the flags given."""
+    """Build the launch options from flags.
+
+    A session that is continued keeps what it was started with, but for the flags given.
+    """
     try:
         info = asyncio.run(store.info(options.session)) if options.session else None
     except UnknownSession:
@@ -98,7 +101,10 @@ def open_session(
 
 
 def without_agent(info: SessionInfo, store: Store) -> Session[Any]:
-    """Enough to cancel it, or to follow it on a pool, where its folder is not at hand."""
+    """Open a session with a placeholder agent, where its folder is not at hand.
+
+    That is enough to cancel it, or to follow it on a pool.
+    """
     cluster = LaunchOptions.of(info).cluster if info.origin else None
     return Session(Agent(info.agent), id=info.id, store=store, cluster=cluster)
 

@@ -14,7 +14,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def inert(text: str) -> str:
-    """Control characters, and those that reorder text, are spelt out."""
+    """Escape control characters, and those that reorder text."""
     text = text.replace("\r\n", "\n")
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
@@ -37,7 +37,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """The last column is cut to the terminal's width."""
+    """Print rows in aligned columns. The last column is cut to the terminal's width."""
     cells = [[one_line(cell, 300) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 40) for column in zip(*cells, strict=True)]
     room = shutil.get_terminal_size((160, 24)).columns
@@ -59,7 +59,7 @@ def ask(question: str) -> str:
 
 @contextmanager
 def output_reserved() -> Iterator[None]:
-    """Whatever tools, their child processes or native code print goes to standard error."""
+    """Redirect standard output to standard error, even that of child processes and native code."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -72,5 +72,7 @@ def output_reserved() -> Iterator[None]:
 
 
 class Notices(logging.Handler):
+    """A log handler that prints each record to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         complain(self.format(record))

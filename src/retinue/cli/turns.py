@@ -62,7 +62,10 @@ def resume(options: Namespace) -> int:
 
 
 def cancel(options: Namespace) -> int:
-    """Cancelling runs nothing, so it also works where the agent cannot be rebuilt."""
+    """Cancel a session's turn.
+
+    That runs nothing, so it also works where the agent cannot be rebuilt.
+    """
     store = Store(options.store)
     info = asyncio.run(store.info(options.session))
     check_folder(info, options)
@@ -140,7 +143,10 @@ def _report(result: Result[Any], store: str | None) -> None:
 
 
 async def _until_rest(session: Session[Any], action: Action, live: bool) -> Result[Any]:
-    """Ctrl-C cancels the turn, and SIGTERM suspends it. A second signal ends the process."""
+    """Run an action until the session is at rest.
+
+    Ctrl-C cancels the turn, and SIGTERM suspends it. A second signal ends the process.
+    """
     loop = asyncio.get_running_loop()
     stopping = list[asyncio.Task[None]]()
 

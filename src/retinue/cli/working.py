@@ -43,7 +43,7 @@ def worker(options: Namespace) -> int:
 
 
 async def _serve(serving: Worker, listener: socket.socket | None) -> None:
-    """A signal drains the worker, and a second ends the process."""
+    """Run a worker and its health endpoint. A signal drains it, and a second ends the process."""
     loop = asyncio.get_running_loop()
 
     def drain(number: int) -> None:

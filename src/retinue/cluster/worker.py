@@ -30,7 +30,10 @@ CONCURRENCY = 100
 
 
 class Worker:
-    """`reopen` rebuilds a stored session. `concurrency` is how many may run here at once."""
+    """Takes sessions from a pool's queue, and advances each until it is at rest.
+
+    `reopen` rebuilds a stored session. `concurrency` is how many may run here at once.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Worker:
         self._draining.set()
 
     def health(self) -> Json:
-        """It is `ok` while both the store and Temporal answer."""
+        """Report the worker's health, which is `ok` while both the store and Temporal answer."""
         status = "ok" if time.monotonic() - self._reached < 5 * SWEEP else "unreachable"
         return {
             "status": "draining" if self._draining.is_set() else status,
@@ -65,7 +68,7 @@ class Worker:
         }
 
     async def run(self) -> None:
-        """Returns once it is drained."""
+        """Serve the queue, and return once the worker is drained."""
         try:
             client = await self._cluster.connect()
         except ConnectionError as error:

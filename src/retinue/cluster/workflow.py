@@ -15,7 +15,10 @@ HISTORY = 200
 
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class SessionWorkflow:
-    """It ends when the session is at rest, and a signal starts it again under the same id."""
+    """The Temporal workflow that has a worker advance one session.
+
+    It ends when the session is at rest, and a signal starts it again under the same id.
+    """
 
     def __init__(self) -> None:
         self._woken = False

@@ -33,7 +33,7 @@ _COPILOT_SETS = ("edit", "search", "read", "execute", "web", "runcommands", "age
 
 
 def split_rule(entry: str) -> tuple[str, str | None]:
-    """`Bash(git *)` is the tool `Bash` with the specifier `git *`."""
+    """Split a rule into its tool and its specifier: `Bash(git *)` gives `Bash` and `git *`."""
     name, parenthesis, rest = entry.partition("(")
     return name.strip(), rest.strip().removesuffix(")").strip() if parenthesis else None
 

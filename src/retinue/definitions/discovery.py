@@ -84,7 +84,7 @@ def _unpack(place: resources.abc.Traversable, folder: str) -> None:
 
 
 def is_inside(path: str, folder: str) -> bool:
-    """Both must have their links resolved."""
+    """Whether a path is a folder or lies below it. Both must have their links resolved."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
@@ -99,7 +99,7 @@ def up_to_git_root(folder: str) -> list[str]:
 
 
 def warn_of_unusable(found: Sequence[Definition]) -> None:
-    """One line for the broken files, and one for the shadowed, however many there are."""
+    """Log one line for the broken files, and one for the shadowed, however many there are."""
     broken = [definition for definition in found if definition.error]
     if broken and (error := broken[0].error):
         log.warning(
@@ -122,11 +122,11 @@ class Finder:
 
     found: list[Definition] = field(default_factory=list)
     confined_to: str | None = None
-    """Links that lead out of this folder are not followed, and are noted in `escapes`."""
+    """A folder out of which links are not followed. Such links are noted in `escapes`."""
     escapes: list[str] = field(default_factory=list)
     scope: Literal["project", "user", "built-in"] = "project"
     plugins: dict[str, str] = field(default_factory=dict)
-    """Their folders, each with its scope."""
+    """The folders of the plugins, each with its scope."""
     _seen: set[str] = field(default_factory=set)
     _named: dict[tuple[str, str], Definition] = field(default_factory=dict)
 
@@ -139,7 +139,7 @@ class Finder:
                 self.add(os.path.join(root, name), holds)
 
     def add_path(self, path: str) -> None:
-        """A file, a plugin, or a folder that may hold anything."""
+        """Add the definitions in a file, a plugin, or a folder that may hold anything."""
         if os.path.isfile(os.path.join(path, MANIFEST)):
             self.add_plugin(path)
         self.add(path, "anything")

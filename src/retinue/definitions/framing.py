@@ -16,12 +16,16 @@ _KEY_LINE = re.compile(r"^[\s*#>-]{0,8}([A-Za-z][\w -]{0,30}?)\**[:：]", re.MUL
 
 
 class Unreadable(Exception):
+    """Raised for a file that cannot be read. Its `problem` says why."""
+
     def __init__(self, line: int, cause: str, mend: str) -> None:
         self.problem = Problem("error", line, cause, mend)
 
 
 @dataclass(slots=True)
 class Framed:
+    """A file's text, split into its header and its body."""
+
     header: str
     header_line: int
     """The number of the header's first line."""
@@ -84,7 +88,10 @@ def _starts_with_key(header: str) -> bool:
 
 
 def _refuse_lost_fences(text: str) -> None:
-    """Read as plain Markdown, such a file would lose its restrictions."""
+    """Raise `Unreadable` for a header that has lost its `---` lines.
+
+    Read as plain Markdown, such a file would lose its restrictions.
+    """
     top = text[:3000].split("\n")[:20]
     keyed = [
         (number, line.strip(), match[1])

@@ -21,6 +21,8 @@ _BLOCK_MARK = re.compile(r"[|>][+-]?\d?(?:\s+|\Z)")
 
 @dataclass(slots=True)
 class Header:
+    """A parsed header: its fields, the line of each, and the problems found."""
+
     problems: list[Problem]
     fields: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)
@@ -95,7 +97,10 @@ def _as_yaml(text: str, first_line: int) -> list[tuple[str, Any, int]]:
 
 
 def _limit_depth(text: str, line: int) -> None:
-    """libyaml builds nested values by recursion, with no limit of its own."""
+    """Raise `Unreadable` for YAML that nests too deep.
+
+    libyaml builds nested values by recursion, with no limit of its own.
+    """
     depth = 0
     for event in yaml.parse(text, Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -172,7 +177,7 @@ def _starts_entry(
 
 
 def _repair(key: str, lines: list[str], number: int) -> list[tuple[str, Any, int]]:
-    """One entry as YAML if it can be; else as the text that its author surely meant."""
+    """Read one entry as YAML if it can be, and else as the text that its author surely meant."""
     usual = usual_key(key)
     rest = [re.sub(r"^\s+", lambda indent: indent[0].expandtabs(2), line) for line in lines[1:]]
     if usual not in TEXTS:

@@ -22,7 +22,10 @@ def is_skill_file(name: str) -> bool:
 
 
 def read_definition(path: str, kind: Kind | None = None) -> Definition:
-    """Never raises: a file that cannot be read has an error among its problems, and no tools."""
+    """Read a skill or agent file's header into a `Definition`.
+
+    It never raises: a file that cannot be read has an error among its problems, and no tools.
+    """
     folder, file = os.path.split(path)
     in_folder = is_skill_file(file)
     if in_folder:
@@ -118,7 +121,7 @@ def _flag(definition: Definition, key: str, value: Any) -> bool:
 
 
 def _misspelt(definition: Definition, key: str, meant: str) -> None:
-    """Ignoring such a key would widen access."""
+    """Report a misspelt restriction as an error, since ignoring it would widen access."""
     if meant in definition.fields or (
         meant == "permission" and "deny" not in str(definition.fields[key])
     ):

@@ -8,8 +8,10 @@ Kind = Literal["skill", "agent"]
 
 
 class Problem(Struct, frozen=True):
+    """A mistake or a remark at one line of a file, with how to mend it."""
+
     severity: Literal["error", "warning", "note"]
-    """An error keeps the file from being used."""
+    """How serious it is. An error keeps the file from being used."""
     line: int
     cause: str
     mend: str = ""
@@ -26,7 +28,7 @@ class Definition(Struct, kw_only=True):
     name: str
     description: str | None = None
     tools: list[str] | None = None
-    """As the file spells them. None if it has no such field."""
+    """The tool list as the file spells it. None if it has no such field."""
     inherits_tools: bool = True
     denied_tools: list[str] = []
     model: str | list[str] | None = None
@@ -36,7 +38,7 @@ class Definition(Struct, kw_only=True):
     lines: dict[str, int] = {}
     problems: list[Problem] = []
     command: bool = False
-    """A slash command: a skill that is one file, with no folder of its own."""
+    """Whether it is a slash command: a skill that is one file, with no folder of its own."""
     plugin: str | None = None
     """The folder of the plugin that it came from."""
     scope: Literal["project", "user", "built-in"] = "project"

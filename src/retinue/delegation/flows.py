@@ -19,7 +19,10 @@ from retinue.runtime.signatures import read_docstring, read_signature, return_ty
 
 
 class Flow[Output = str](Agent[Output]):
-    """On resume it runs again from the top, with finished calls served from the journal."""
+    """An async function as an agent.
+
+    On resume it runs again from the top, with finished calls served from the journal.
+    """
 
     kind = "flow"
 
@@ -47,7 +50,10 @@ class Flow[Output = str](Agent[Output]):
         return str(values[name]) if name else as_text(self.shape.dump(values))
 
     async def converse(self, ctx: Context, prompt: str) -> Outcome:
-        """As the main agent or a task it is given text: its one parameter, or JSON for several."""
+        """Run the function on a prompt.
+
+        As the main agent or a task it is given text: its one parameter, or JSON for several.
+        """
         frame = frame_of(ctx)
         name = self._text_parameter
         given = {name: prompt} if name else json_object(prompt) if self._parameters else {}
@@ -89,7 +95,10 @@ def _named_in(function: Callable[..., Any]) -> list[Tool]:
 
 
 async def call_for_value(frame: Frame, target: Any, prompt: str | None, arguments: Json) -> Any:
-    """`Context.call`. The value is the same whether it is fresh or comes from the journal."""
+    """Call a tool or an agent for `Context.call`, and return its value.
+
+    The value is the same whether it is fresh or comes from the journal.
+    """
     tool = as_tool(target)
     outcome = await call_for_outcome(frame, tool, prompt, arguments)
     if outcome.status != "done":

@@ -21,10 +21,12 @@ Steps = Sequence[Agent[Any]]
 _STEP = Slot("loop step", tuple[str, int], "below")
 """The path of the nearest loop, and the number of the step that it is taking."""
 _EXITS = Slot("exit", int, "turn")
-"""By a loop's path: the step that asked to end it."""
+"""The step that asked to end a loop, by the loop's path."""
 
 
 class Pattern(Flow[Any]):
+    """A flow that runs its steps as a sequence, in parallel or in a loop."""
+
     def __init__(
         self,
         shape: str,
@@ -54,7 +56,10 @@ class Pattern(Flow[Any]):
 
 
 def sequence(name: str, steps: Steps, **options: Any) -> Flow[Any]:
-    """Each step gets the task and the earlier steps' results. The last result is the flow's."""
+    """Make a flow that runs the steps in order.
+
+    Each step gets the task and the earlier steps' results. The last result is the flow's.
+    """
 
     async def body(ctx: Context, steps: Steps, task: str) -> Outcome:
         results: dict[str, Outcome] = {}
@@ -70,7 +75,10 @@ def sequence(name: str, steps: Steps, **options: Any) -> Flow[Any]:
 
 
 def parallel(name: str, steps: Steps, **options: Any) -> Flow[Any]:
-    """Every step gets the task, side by side. The result maps their names to their results."""
+    """Make a flow that gives every step the task, side by side.
+
+    The result maps their names to their results.
+    """
     if len({getattr(step, "name", None) for step in steps}) < len(steps):
         raise ConfigError(f"The steps of {name} need different names.")
 

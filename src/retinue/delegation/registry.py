@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class SubAgent(Protocol):
-    """Any other kind of sub-agent. Its task is an effect, so it never runs twice unasked.
+    """A sub-agent that is not an `Agent`. Its task is an effect, so it never runs twice unasked.
 
     With `resumable = True` it is instead entered again after a pause or a crash, like a flow, and
     may use `ctx.call` and `ctx.ask`.

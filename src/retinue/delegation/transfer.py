@@ -55,7 +55,7 @@ class TransferGraph:
         return cast
 
     def speaker(self, name: str) -> Agent[Any]:
-        """The agent, with the tool to hand over if it has anyone to hand over to."""
+        """Return the named agent, with the tool to hand over if it has anyone to hand over to."""
         if name not in self._speakers:
             agent = self.agents[name]
             targets = list(agent.transfers)
@@ -67,7 +67,7 @@ class TransferGraph:
         return self._speakers[name]
 
     def hooks_above(self, name: str, holders: Sequence[str] = ()) -> list[Hook]:
-        """Those of every agent through which the conversation came to it."""
+        """Return the hooks of every agent through which the conversation came to this one."""
         names = [name]
         while names[0] in self.parents:
             names.insert(0, self.parents[names[0]])
@@ -82,6 +82,8 @@ class TransferGraph:
 
 
 class _Targets(Toolset):
+    """The transfer tool, with the system prompt's list of the agents that it can name."""
+
     def __init__(self, targets: dict[str, Agent[Any]]) -> None:
         self._targets = targets
 
@@ -96,6 +98,8 @@ class _Targets(Toolset):
 
 
 class _Transfer(Delegating):
+    """The `transfer_to_agent` tool."""
+
     name = TOOL
     kind = "read"
     read_only = True
@@ -175,7 +179,7 @@ class TransferLoop(Hook):
 
 
 def _restart_others(frame: Frame, cast: TransferGraph, speaker: str) -> None:
-    """An earlier speaker's background calls go on under its own hooks, whoever has the floor."""
+    """Restart earlier speakers' background calls, each under its own speaker's hooks."""
     transfers = frame.record.transfers
     starters = {task.starter for task in frame.run.history.tasks_of(frame.record)}
     for name in sorted(starters & cast.agents.keys() - {speaker}):
@@ -201,7 +205,10 @@ def _holders(transfers: Sequence[tuple[str, str]]) -> list[str]:
 
 
 class _HandedOver(BaseException):
-    """No `Exception`, so that hooks which handle errors let it by."""
+    """Raised to end a speaker's part once it has handed over.
+
+    It is no `Exception`, so that hooks which handle errors let it by.
+    """
 
 
 class TransferView(Hook):

@@ -18,7 +18,7 @@ from retinue.runtime.names import choices
 
 
 class _Part(Struct, rename="kebab", omit_defaults=True, forbid_unknown_fields=True):
-    pass
+    """The base of a case's parts, which have kebab-case keys and refuse unknown ones."""
 
 
 class Pattern(_Part):
@@ -37,13 +37,17 @@ class Pattern(_Part):
 
 
 class Fake(Pattern):
+    """A result or an error that stands in for the calls that match."""
+
     result: Any = "Done."
     error: str | None = None
 
 
 class Calls(Pattern):
+    """An expectation that matching calls are made."""
+
     times: Annotated[int, Meta(ge=0)] | None = None
-    """The default is at least once."""
+    """How many calls must match. The default is at least one."""
 
 
 class Step(_Part):
@@ -54,8 +58,10 @@ class Step(_Part):
 
 
 class Expect(_Part):
+    """What must hold once a case has run."""
+
     uses: list[str] | None = None
-    """Skills and agents. An empty list means none at all."""
+    """The skills and agents that must be used. An empty list means none at all."""
     not_uses: list[str] = []
     calls: list[Calls] = []
     other_effects: bool = True
@@ -68,10 +74,12 @@ class Expect(_Part):
 
 
 class Case(_Part, kw_only=True):
+    """One test case: its prompts, its set-up and what it expects."""
+
     name: str = ""
     agent: str | None = None
     prompt: list[str]
-    """One for each turn."""
+    """The user's messages, one for each turn."""
     workspace: str | None = None
     files: dict[str, str] = {}
     approve: list[Pattern] = []
@@ -80,12 +88,15 @@ class Case(_Part, kw_only=True):
     fake: list[Fake] = []
     expect: Expect = field(default_factory=Expect)
     replies: dict[str, list[Step]] = {}
-    """By the path of the call whose model gave them."""
+    """The recorded replies, by the path of the call whose model gave them."""
     source: str = ""
 
 
 def _fits(wanted: Any, got: Any) -> bool:
-    """Text is compared without case or the space around it, and a number may be given as text."""
+    """Whether a value matches the wanted one.
+
+    Text is compared without case or the space around it, and a number may be given as text.
+    """
     if wanted == got:
         return isinstance(wanted, bool) == isinstance(got, bool)
     if isinstance(wanted, dict) and wanted.keys() == {"matches"}:
@@ -96,7 +107,10 @@ def _fits(wanted: Any, got: Any) -> bool:
 
 
 def find_cases(project: Project, paths: Iterable[str] = ()) -> list[Case]:
-    """In these files and folders; by default in `evals/`, and beside the project's skills."""
+    """Read the cases in these files and folders.
+
+    The default is `evals/`, and beside the project's skills.
+    """
     skills = {
         Path(file.path).parent.resolve(): file.name
         for file in project.files.found
@@ -119,12 +133,15 @@ def find_cases(project: Project, paths: Iterable[str] = ()) -> list[Case]:
 
 
 def _yaml_in(folder: Path) -> list[Path]:
-    """Not in its subfolders, which hold workspaces."""
+    """List a folder's YAML files, but not those in its subfolders, which hold workspaces."""
     return sorted(path for path in folder.glob("*") if path.suffix.lower() in (".yaml", ".yml"))
 
 
 def read_cases(path: str | os.PathLike[str], skill: str | None = None) -> list[Case]:
-    """A case beside a `skill` that expects nothing else expects that skill to be used."""
+    """Read the cases in one file.
+
+    A case beside a `skill` that expects nothing else expects that skill to be used.
+    """
     path = os.fspath(path)
     table = read_yaml(path)
     if not isinstance(table, dict) or "cases" not in table:

@@ -17,7 +17,7 @@ class Transcript:
     def __init__(self, events: list[Event]) -> None:
         self.tree = CallTree(events)
         self.calls = [node for node in self.tree.nodes.values() if self._is_own_call(node)]
-        """Those that started."""
+        """The calls that started."""
         starts = [(node.started, node.name) for node in self.calls if node.kind == "agent"]
         for event in events:
             if isinstance(event, Transferred):
@@ -25,12 +25,15 @@ class Transcript:
             elif isinstance(event, SlotSet) and event.slot == ACTIVE.name:
                 starts.append((event.time, event.key))
         self.used = list(dict.fromkeys(name for _, name in sorted(starts)))
-        """The skills and agents, in order."""
+        """The skills and agents that were used, in order."""
         last = self.tree.turns[-1].outcome if self.tree.turns else None
         self.output = as_text(last.value) if last else ""
 
     def _is_own_call(self, node: Node) -> bool:
-        """An MCP tool's flow has a leaf of the same name, which is the same call."""
+        """Whether a node is a started call in its own right.
+
+        An MCP tool's flow has a leaf of the same name, which is the same call.
+        """
         above = self.tree.nodes.get(node.path.rpartition("/")[0])
         return bool(node.kind and above and (above.kind, above.name) != ("flow", node.name))
 

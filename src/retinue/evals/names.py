@@ -1,4 +1,4 @@
-"""A misspelt name in what must not happen would pass for ever, so it is refused."""
+"""Refusing unknown names in what a case forbids, since a misspelt one would pass for ever."""
 
 from collections.abc import Sequence
 

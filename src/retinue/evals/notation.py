@@ -22,7 +22,7 @@ _SCALARS = {
 
 
 class Decimal(float):
-    """It keeps its spelling, so that `24.90` is itself where text is meant."""
+    """A float that keeps its spelling, so that `24.90` is itself where text is meant."""
 
     text: str
 
@@ -41,11 +41,13 @@ def as_written(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """As JSON data."""
+    """Convert a value to plain JSON data."""
     return json.loads(json.dumps(value))
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that refuses aliases, tags, repeated keys and deep nesting."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {}
     buffer: str
     _depth = 0

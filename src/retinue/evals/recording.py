@@ -16,7 +16,10 @@ _STEERING = ("exit_loop", "transfer_to_agent", "read_output")
 
 
 def case_from(info: SessionInfo, events: list[Event]) -> Case:
-    """Its tools' results become fakes, so that running it repeats no effect."""
+    """Build a case from a finished session.
+
+    Its tools' results become fakes, so that running it repeats no effect.
+    """
     if info.status != "done":
         raise ConfigError(
             f"Session {info.id} is {info.status}. Only one that is done makes a case."

@@ -34,7 +34,7 @@ def summary(trials: Sequence[Trial]) -> Json:
 
 
 def routing(trials: Sequence[Trial]) -> dict[str, Counter[str]]:
-    """For the first skill or agent that a case expects: how often it, or else which, was used."""
+    """Count, for the first skill or agent that a case expects, how often it or another was used."""
     table: dict[str, Counter[str]] = {}
     for trial in trials:
         if (uses := trial.case.expect.uses) is not None:

@@ -16,14 +16,17 @@ from retinue.runtime.frame import frame_of
 
 
 class Stage(Hook):
-    """A call that can change anything runs only if the case names it, whatever the rules allow."""
+    """A hook that applies a case's fakes, approvals and denials.
+
+    A call that can change anything runs only if the case names it, whatever the rules allow.
+    """
 
     def __init__(self, case: Case) -> None:
         self._case = case
         self._consented: set[str] = set()
         self._fakes: dict[str, Fake] = {}
         self.effects: dict[str, tuple[str, Json]] = {}
-        """By path: every call that tried to change something, run or not."""
+        """Every call that tried to change something, run or not, by path."""
 
     def consents(self, request: Request) -> bool:
         return request.path in self._consented
@@ -49,7 +52,10 @@ class Stage(Hook):
         return await proceed(ctx, call)
 
     def _fake_for(self, path: str, call: Call) -> Fake | None:
-        """Fakes that are alike are used in order, and the last of them from then on."""
+        """Choose the fake for a call, if any fits.
+
+        Fakes that are alike are used in order, and the last of them from then on.
+        """
         fitting = [fake for fake in self._case.fake if fake.matches(call.tool.name, call.arguments)]
         if fitting and path not in self._fakes:
             fitting.sort(key=lambda fake: -len(fake.arguments))  # The closest fit comes first.
@@ -64,13 +70,19 @@ def _changes(tool: Tool) -> bool:
 
 
 def _leaves_workspace(ctx: Context, call: Call) -> bool:
-    """To name Write is to let it work in the scratch folder, not wherever a model may point it."""
+    """Whether a call would edit a file outside the workspace.
+
+    To name Write is to let it work in the scratch folder, not wherever a model may point it.
+    """
     accesses = call.tool.accesses(ctx, call.values) if isinstance(call.tool, DeclaresAccess) else ()
     return any(access.kind == "edit" and not access.inside for access in accesses)
 
 
 def _faked(tool: Tool, fake: Fake) -> Tool:
-    """Only its body differs, so rules, approval and guards treat it as they would the real one."""
+    """Copy a tool with a fake for its body.
+
+    Nothing else differs, so rules, approval and guards treat it as they would the real one.
+    """
 
     async def run(ctx: Context, values: Any) -> Outcome:
         if fake.error is not None:
@@ -83,7 +95,7 @@ def _faked(tool: Tool, fake: Fake) -> Tool:
 
 
 class Recorded(Model):
-    """One reply from a recording."""
+    """A model that gives one reply from a recording."""
 
     name = "local:replay"
 
@@ -102,6 +114,8 @@ class Recorded(Model):
 
 
 class Replay(Hook):
+    """A hook that answers each model request from a case's recorded replies."""
+
     def __init__(self, replies: dict[str, list[Step]]) -> None:
         self._replies = replies
         self._given = Counter[str]()

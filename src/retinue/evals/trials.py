@@ -23,7 +23,7 @@ from retinue.session.session import Session
 from retinue.session.store import Location, Store
 
 REPLAY = "replay"
-"""In place of a model's name: use each case's recorded replies."""
+"""The model name that means to use each case's recorded replies."""
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Trial:
     case: Case
     model: str
     session: str = ""
-    """Empty once a trial that passed has been deleted from the store."""
+    """The session's id. It is empty once a trial that passed has been deleted from the store."""
     failures: list[str] = field(default_factory=list)
     used: list[str] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
@@ -105,6 +105,8 @@ class _EveryModel(dict[str, Any]):
 
 @dataclass
 class _Runner:
+    """Runs and judges the trials of one project."""
+
     project: Project
     store: Store
     judge: str | None
@@ -159,7 +161,7 @@ class _Runner:
 
 
 async def _converse(session: Session[Any], case: Case, stage: Stage) -> list[str]:
-    """Play the user, and give what went wrong in doing so."""
+    """Play the user, and return what went wrong in doing so."""
     answers = iter(case.answers)
     problems = []
 

@@ -14,6 +14,8 @@ from retinue.runtime.frame import frame_of
 
 
 class Budget(Hook):
+    """Enforces a turn's limits in tokens, dollars and seconds on each model request."""
+
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         frame = frame_of(ctx)
         limits = frame.run.setup.limits

@@ -1,4 +1,7 @@
-"""Near the context window, older turns become a stored summary. The journal keeps everything."""
+"""Replacing older turns by a stored summary near the context window.
+
+The journal keeps everything.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -31,7 +34,10 @@ INSTRUCTIONS = (
 
 
 class Compaction(Hook):
-    """It is outermost, so that what users' hooks do to a request is done to the shorter one."""
+    """Summarises older messages when the window is nearly full, or on `/compact`.
+
+    It is outside users' hooks, so that what they do to a request is done to the shorter one.
+    """
 
     may_hand_over = False
 
@@ -72,7 +78,7 @@ class Compaction(Hook):
 
 
 def _size(request: ModelRequest, measured: int) -> int:
-    """What the provider last counted, and a guess at what has come since."""
+    """Estimate a request's tokens: what the provider last counted, plus a guess at the rest."""
     messages = request.messages
     for place in range(len(messages) - 1, measured - 1, -1):
         if isinstance(reply := messages[place], Reply) and (used := reply.usage).input_tokens:
@@ -158,7 +164,7 @@ def _clipped(text: str, most: int) -> str:
 
 
 def _kept(conversation: Conversation, later: Sequence[Message], window: int) -> Iterator[str]:
-    """What survives word for word."""
+    """Yield the texts that survive a summary word for word."""
     task = conversation.task or ""
     for heading, text in conversation.pinned:
         task = task.replace(text, "")

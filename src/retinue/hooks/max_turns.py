@@ -11,7 +11,7 @@ from retinue.runtime.frame import Frame, frame_of
 
 
 class MaxTurns(Hook):
-    """An agent that has used its `max_turns` is asked for its answer, and said to be cut off."""
+    """Asks an agent that has used its `max_turns` for its answer, and marks that as cut off."""
 
     may_hand_over = False
 

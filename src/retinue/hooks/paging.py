@@ -1,4 +1,4 @@
-"""A result that is too long for a model is cut. The journal keeps it all, to be read in pages."""
+"""Cutting a result that is too long for a model. The journal keeps it all, to be read in pages."""
 
 from msgspec.structs import replace
 
@@ -11,9 +11,9 @@ from retinue.runtime.functions import FunctionTool
 from retinue.runtime.slots import Slot
 
 NAMES = ("read_output", "read_cut_output")
-"""For the tool that reads on. An agent gets the first that none of its own tools has."""
+"""Names for the tool that reads on. An agent gets the first that none of its own tools has."""
 OFFERED = Slot("paging", bool)
-"""By name: whether the conversation has needed that tool."""
+"""Whether the conversation has needed that tool, by the tool's name."""
 
 
 async def read_output(ctx: Context, call: str, offset: int) -> str:

@@ -104,7 +104,7 @@ def _failed_requests(
 
 
 def _stub(message: Message, gone: str) -> str:
-    """What stands for a message. A result keeps the word on how its call ended."""
+    """Return the text that replaces a dropped message. A result still says how its call ended."""
     if isinstance(message, ToolMessage):
         return f"The call {'failed' if message.failed else 'has returned'}. {gone}"
     opening = re.search(r"<task_result [^>]*>", message.text)

@@ -15,6 +15,8 @@ _CHANGING_FILES = ("Write", "Edit")
 
 
 class SmallModels(Hook):
+    """Adds what steering needs to know of the tools to each request for a steered model."""
+
     async def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
         if ctx.model.is_steered and not request.aside:
             frame = frame_of(ctx)
@@ -29,7 +31,7 @@ def steered(request: ModelRequest, toolbox: Toolbox, *, delegated: bool) -> Stee
 
 
 def _risk_of(tool: Tool, above: tuple[Tool, ...] = ()) -> Risk:
-    """An agent's is that of the riskiest thing that it can call."""
+    """Rate a tool's risk. An agent's is that of the riskiest thing that it can call."""
     if tool.read_only:
         return "none"
     if tool.approval or tool.name in _CHANGING_FILES:

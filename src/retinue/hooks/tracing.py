@@ -21,6 +21,8 @@ def is_on() -> bool:
 
 
 class Tracing(Hook):
+    """Opens an OpenTelemetry span for each turn, model request and tool call."""
+
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         operation = "invoke_agent" if ctx.agent.kind == "agent" else "invoke_workflow"
         with _span(ctx, operation, ctx.agent.name) as span:
@@ -66,7 +68,10 @@ def _with_content() -> bool:
 def _span(
     ctx: Context, operation: str, subject: str, kind: trace.SpanKind = trace.SpanKind.INTERNAL
 ) -> Iterator[trace.Span]:
-    """An exception's text may quote the conversation, so only its type is kept."""
+    """Open a span for an operation.
+
+    An exception's text may quote the conversation, so only its type is kept.
+    """
     with trace.get_tracer("retinue").start_as_current_span(
         f"{operation} {subject}", kind=kind, record_exception=False, set_status_on_exception=False
     ) as span:

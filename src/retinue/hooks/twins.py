@@ -20,7 +20,7 @@ _NO_RESULT = ("cancelled", "unknown")
 
 
 class Once(Hook):
-    """An identical call in the same user turn waits for the first, and shares its outcome."""
+    """Makes a repeat of a `once` call in a user turn wait for the first, and share its outcome."""
 
     async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
         frame = frame_of(ctx)
@@ -42,7 +42,7 @@ class Once(Hook):
 
 
 class Joins(Hook):
-    """A call that repeats one which waits, in another turn or in the background, joins that one.
+    """Joins a repeated call to an identical one that waits, in another turn or in the background.
 
     It is outermost, so that users' hooks see the two as one call.
     """
@@ -127,7 +127,7 @@ def unknown_twins(frame: Frame, call: Call) -> list[CallRecord]:
 
 
 def _identities(frame: Frame, tool: Tool, record: CallRecord) -> set[str]:
-    """Of a call's arguments as they were written, as they were shown, and as they were run."""
+    """Return the identities of a call's arguments as they were written, shown and run."""
     requests = frame.run.history.asked.get(record.path, {}).values()
     key = record, tool, len(requests) + record.starts
     if key not in frame.run.identities:
@@ -147,7 +147,10 @@ def _identity_if_valid(call: Call) -> str | None:
 
 
 def claim(frame: Frame, call: Call) -> CallRecord:
-    """The turn's first call with these values. Stored, since a resume may run in any order."""
+    """Return the turn's first call with these values, claiming them if there is none.
+
+    The claim is stored, since a resume may run in any order.
+    """
     key = _identity(call)
     calls = frame.run.history.calls
     if first := CLAIMS.get(frame, key):

@@ -33,7 +33,7 @@ __all__ = [
 
 
 def default_location() -> str:
-    """`$RETINUE_STORE`, else a file in the user's state folder."""
+    """The default store: `$RETINUE_STORE`, else a file in the user's state folder."""
     if location := os.environ.get("RETINUE_STORE"):
         return location
     import platformdirs

@@ -23,13 +23,13 @@ TITLE = 200
 ALL = 2**31
 """A limit that no session reaches."""
 Watcher = Callable[[Event | None], None]
-"""Called when a session has changed, with a delta if there is one."""
+"""A callback for when a session has changed, which is given a delta if there is one."""
 Inbox = list[tuple[int, Command]]
 """Posts from an inbox, each with its rising number."""
 
 
 def without_password(url: str) -> str:
-    """As it may be shown. The query goes too, since it can hold one."""
+    """Return a URL without its password, for showing. The query goes too, since it can hold one."""
     scheme, _, rest = url.partition("://")
     authority, slash, path = rest.partition("/")
     user, at, host = authority.partition("@")
@@ -62,12 +62,17 @@ class Profile(Struct, frozen=True):
 
 
 class SessionInfo(Profile, frozen=True, kw_only=True):
+    """A stored session's profile, with its id, title, status and times."""
+
     id: str
     title: str
     """The start of its first message."""
     status: StoredStatus
-    """`interrupted` is a turn whose process died or was suspended; `resume` goes on with it.
-    A `queued` session of a PostgreSQL store has a post that no process has yet taken up."""
+    """How the session stands.
+
+    `interrupted` is a turn whose process died or was suspended; `resume` goes on with it. A
+    `queued` session of a PostgreSQL store has a post that no process has yet taken up.
+    """
     created: float
     updated: float
 
@@ -102,7 +107,7 @@ class Holding(Struct, frozen=True, gc=False):
     key: int
     epoch: int
     was_paused: bool = False
-    """Its last holder left it with every open call waiting."""
+    """Whether its last holder left it with every open call waiting."""
 
 
 class PastTurn(NamedTuple):
@@ -135,13 +140,16 @@ class Write(Struct):
     """The sequence number of the first body."""
     bodies: list[bytes]
     taken: int
-    """Posts up to this number are deleted, along with the storing of what they caused."""
+    """The number of the last post taken.
+
+    Posts up to it are deleted, along with the storing of what they caused.
+    """
     release: StoredStatus | None = None
-    """Give the lease up with this status, unless the inbox holds more."""
+    """The status with which to give the lease up, unless the inbox holds more."""
     force: bool = False
-    """Give it up whatever the inbox holds."""
+    """Whether to give the lease up whatever the inbox holds."""
     deltas: list[Event] = []
-    """For readers on other machines. They are not stored."""
+    """Deltas for readers on other machines. They are not stored."""
     blobs: Blobs = {}
     snapshot: Snapshot | None = None
 
@@ -153,7 +161,10 @@ class Journal(ABC):
     """
 
     spans_machines = False
-    """If so, a living holder's lease can lapse, and `watch` tells of changes and deltas."""
+    """Whether several machines share it.
+
+    If so, a living holder's lease can lapse, and `watch` tells of changes and deltas.
+    """
 
     @abstractmethod
     async def acquire(
@@ -177,7 +188,7 @@ class Journal(ABC):
 
     @abstractmethod
     def forget(self, holding: Holding) -> None:
-        """This process no longer uses the lease, whether or not it could store that."""
+        """Stop using a lease in this process, whether or not its release could be stored."""
 
     def watch(self, session: str, hear: Watcher) -> AbstractContextManager[None]:
         return nullcontext()
@@ -188,7 +199,7 @@ class Journal(ABC):
 
     @abstractmethod
     async def snapshot(self, session: str, owner: str | None) -> bytes | None:
-        """The latest that was stored."""
+        """Return the latest snapshot that was stored, if any."""
 
     @abstractmethod
     async def past_turn(self, session: str, which: str | int) -> PastTurn | None:
@@ -208,7 +219,7 @@ class Journal(ABC):
     async def sessions(
         self, owner: str | None, status: StoredStatus | None, limit: int
     ) -> list[SessionInfo]:
-        """The most recently changed first."""
+        """List sessions, the most recently changed first."""
 
     @abstractmethod
     async def restore(
@@ -218,7 +229,7 @@ class Journal(ABC):
 
     @abstractmethod
     async def delete(self, session: str, owner: str | None) -> None:
-        """Any holder of its lease can store nothing more."""
+        """Delete a session. Any holder of its lease can store nothing more."""
 
     @abstractmethod
     async def prune(self, before: float) -> int:

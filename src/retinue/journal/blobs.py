@@ -23,7 +23,7 @@ LARGE_RESULT = 2**17
 """Bytes of JSON from which a call's result is a blob."""
 
 Blobs = dict[str, bytes]
-"""By the digest of their content."""
+"""The contents of blobs, by their digests."""
 
 
 def detached(event: Event, blobs: Blobs) -> Event:
@@ -75,7 +75,7 @@ def _named(media: tuple[Media, ...], blobs: Blobs) -> tuple[Media, ...]:
 
 
 def _with_named_value(outcome: Outcome, blobs: Blobs) -> Outcome:
-    """What a model is shown of it stays in the event."""
+    """Move a large result into a blob. What a model is shown of it stays in the event."""
     data = encode(outcome.value)
     if len(data) < max(LARGE_RESULT, 2 * outcome.shown):
         return outcome

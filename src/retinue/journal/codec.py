@@ -27,10 +27,10 @@ class Cursor(NamedTuple):
 
     seq: int = 0
     time: float | None = None
-    """If given, it tells the session from a later one with the same id."""
+    """That event's time. If given, it tells the session from a later one with the same id."""
 
     def rows(self, limit: int) -> int:
-        """How many to fetch for at most `limit` new events."""
+        """How many rows to fetch for at most `limit` new events."""
         return limit + (self.time is not None)
 
     def least(self, length: int, limit: int) -> int:
@@ -116,7 +116,7 @@ def _read_event(body: bytes) -> Event:
 
 
 def decode_leniently(body: str | bytes, kind: Any) -> Any:
-    """A struct, with each field of the wrong type converted. Raises `msgspec.DecodeError`."""
+    """Decode a struct, converting each field of the wrong type. Raises `msgspec.DecodeError`."""
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError:

@@ -17,7 +17,10 @@ _writers: dict[tuple[Journal, asyncio.AbstractEventLoop], _Writer] = {}
 async def acquire(
     journal: Journal, session: str, profile: Profile, after: Cursor, post: Command | None
 ) -> tuple[Lease | None, list[Event]]:
-    """The lease, or None with `post` left for its holder; and the events after a cursor."""
+    """Take a session's lease, and read the events after a cursor.
+
+    If the lease is held, it gives None in its place and leaves `post` for the holder.
+    """
     holding, events, mail = await journal.acquire(session, profile, after, post)
     if holding is None:
         return None, events
@@ -42,11 +45,14 @@ class Lease:
         self.error: StoreError | None = None
         self.mail: list[Command] = []
         self.on_change: Callable[[], None] = lambda: None
-        """Called when mail comes or the lease breaks."""
+        """A callback for when mail comes or the lease breaks."""
         self._read = self._taken = 0
 
     def append(self, event: Event) -> Event:
-        """Returns the event as it will read back. One that would not raises `ToolError`."""
+        """Buffer an event, and return it as it will read back.
+
+        One that would not read back raises `ToolError`.
+        """
         if not self.held:
             raise self._loss()
         event.seq = self.length + 1
@@ -94,7 +100,10 @@ class Lease:
                 self.on_change()
 
     def take_mail(self) -> list[Command]:
-        """The caller must append what the posts cause before it awaits anything."""
+        """Return and clear the posts received.
+
+        The caller must append what they cause before it awaits anything.
+        """
         mail = self.mail
         self.mail = []
         self._next_write().taken = self._taken = self._read
@@ -127,7 +136,7 @@ class _Writer:
         self._task = loop.create_task(self._serve())
 
     def flush(self, sync: bool) -> asyncio.Future[None]:
-        """Done after the next commit, which follows any that is under way."""
+        """Ask for a commit, and return a future for it. It follows any that is under way."""
         self._sync |= sync
         self._waiters.append(done := self._loop.create_future())
         if not self._wake.done():

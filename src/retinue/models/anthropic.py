@@ -26,7 +26,7 @@ from retinue.models.http.schemas import strict_schema
 
 MAX_TOKENS = 32_000
 MOST_UNIONS = 16
-"""Most models refuse an output schema with more, and each optional field is one."""
+"""The most unions in an output schema. Most models refuse more, and each optional field is one."""
 _CACHE = {"type": "ephemeral"}
 _NO_EFFORT = re.compile(r"claude-(3|(haiku|sonnet)-4-5|\w+-4(-[01])?(-\d{8})?$)")
 _ALWAYS_THINKS = re.compile(r"claude-\w+-[5-9]")
@@ -35,6 +35,8 @@ _OPENINGS = (b'{"role":"user","content":[', b'{"role":"assistant","content":[')
 
 
 class AnthropicModel(HttpModel):
+    """A model behind Anthropic's Messages API."""
+
     vendor = Vendor(
         "anthropic",
         "https://api.anthropic.com",
@@ -113,7 +115,10 @@ class AnthropicModel(HttpModel):
 
 
 def _id(call: ToolCall) -> str:
-    """Another provider's may hold characters that this one refuses."""
+    """Return a call's id in characters that Anthropic accepts.
+
+    Another provider's may hold others.
+    """
     return re.sub(r"[^\w-]", "_", call.id, flags=re.ASCII)
 
 
@@ -133,6 +138,8 @@ def _tool(tool: ToolSpec) -> list[Json]:
 
 
 class _Reader(Reader):
+    """Builds a reply from the events of the Messages API."""
+
     def __init__(self, model: str, sink: Sink) -> None:
         super().__init__(model, sink)
         self._blocks: list[Json] = []

@@ -18,7 +18,7 @@ _EXTENSIONS = {
     f"{_OFFICE}spreadsheetml.sheet": ".xlsx",
     f"{_OFFICE}presentationml.presentation": ".pptx",
 }
-"""Those that `mimetypes` knows only on some machines."""
+"""The extensions of types that `mimetypes` knows only on some machines."""
 
 
 def is_text(media: Media) -> bool:
@@ -42,7 +42,7 @@ def full_text(message: Message) -> str:
 
 
 def file_name(media: Media) -> str:
-    """Providers tell a file's format by its name."""
+    """Make up a file name for an attachment, since providers tell a file's format by its name."""
     mime = _bare_type(media)
     return "document" + (_EXTENSIONS.get(mime) or mimetypes.guess_extension(mime) or ".bin")
 

@@ -21,27 +21,35 @@ class ToolSpec(Struct, frozen=True, dict=True):
 
 
 class ModelRequest(Struct, frozen=True):
+    """All that a model is given for one reply: the system prompt, messages, tools and options."""
+
     system: str
     messages: tuple[Message, ...]
     tools: tuple[ToolSpec, ...] = ()
     output: Json | None = None
     """The schema that a final answer must fit. The system prompt states it too."""
     answer_only: bool = False
-    """The tools stay declared, so that the prefix is unchanged, but none should be called."""
+    """Whether no tool should be called.
+
+    The tools stay declared, so that the prefix is unchanged.
+    """
     effort: str | None = None
     web_search: bool = False
-    """Let the provider search the web itself. See `Model.searches`."""
+    """Whether the provider may search the web itself. See `Model.searches`."""
     aside: bool = False
-    """It is no part of the conversation, as a request for a summary is not."""
+    """Whether it is outside the conversation, as a request for a summary is."""
 
     def size(self, start: int = 0) -> int:
-        """A guess at the tokens of the messages from `start`, and at 0 of the rest too."""
+        """Estimate the tokens of the messages from `start`.
+
+        From 0, the system prompt and the tools count too.
+        """
         fixed = 0 if start else len(self.system) + len(encode(self.tools))
         return fixed // 3 + sum(map(tokens_in, self.messages[start:]))
 
 
 def tokens_in(message: Message) -> int:
-    """A guess that errs on the high side."""
+    """Estimate a message's tokens, erring on the high side."""
     size = len(message.text.encode()) + 30
     if isinstance(message, Reply):
         return (size + sum(len(call.arguments) + 60 for call in message.calls)) // 3
@@ -58,18 +66,20 @@ class Sink(Protocol):
     def reasoning(self, text: str) -> None: ...
 
     def retrying(self, reason: str, delay: float) -> None:
-        """What was sent so far is void."""
+        """Take note that the request will be made again, so what was sent so far is void."""
 
 
 class Model(ABC):
+    """The base of all models. A subclass need only implement `reply`."""
+
     name: str = "custom:model"
-    """`provider:name`."""
+    """Its name, as `provider:name`."""
     at_vendor: bool = False
-    """Its server is the provider's own, and so has that provider's other models too."""
+    """Whether its server is the provider's own, and so has that provider's other models too."""
     searches: bool = False
-    """It can search the web itself."""
+    """Whether it can search the web itself."""
     is_steered: bool = False
-    """It has aids, which want a `SteeredRequest`."""
+    """Whether it has aids, which want a `SteeredRequest`."""
     window: int | None = None
     """Its context window in tokens, if that is known."""
 
@@ -90,5 +100,8 @@ class Model(ABC):
 
 
 def new_call_id() -> str:
-    """Nine letters and digits, which is what the strictest server (Mistral's) accepts."""
+    """Make a random id for a call.
+
+    It has nine letters and digits, which is what the strictest server (Mistral's) accepts.
+    """
     return os.urandom(5).hex()[:9]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Provider(NamedTuple):
+    """A provider's model class, key variables, tiers and current names."""
+
     where: str
     """The module and class that speak to it."""
     keys: tuple[str, ...] = ()
@@ -26,7 +28,7 @@ _OPENAI_EFFORTS = {
     r"gpt-[6-9]": "low medium high xhigh max",
     r"o\d": "low medium high",
 }
-"""The first pattern that matches a name gives the efforts that the model accepts."""
+"""The efforts that OpenAI's models accept, by a pattern for the name. The first match counts."""
 PROVIDERS = {
     "anthropic": Provider(
         "anthropic.AnthropicModel",
@@ -83,7 +85,10 @@ def current_name(provider: str, wanted: str) -> str | None:
 
 
 def openai_effort(model: str, wanted: str | None) -> str | None:
-    """The least that the model accepts at or above `wanted`, else its most. It refuses others."""
+    """Return the least effort that the model accepts at or above `wanted`, else its most.
+
+    It refuses others.
+    """
     accepted = next((v.split() for k, v in _OPENAI_EFFORTS.items() if re.match(k, model)), None)
     if accepted == []:
         return None

@@ -19,9 +19,10 @@ _UNSAID = {"", "null", "none", "unknown"}
 
 
 def stop_of(reason: str | None, calls: Sequence[ToolCall] = ()) -> Stop:
-    """Any word that is not known to mean finished or refused means cut off.
+    """Turn a server's finish reason into a `Stop`.
 
-    With no word at all, only the last call's arguments can show that the reply is unfinished.
+    Any word that is not known to mean finished or refused means cut off. With no word at all, only
+    the last call's arguments can show that the reply is unfinished.
     """
     word = (reason or "").lower()
     if word in _UNSAID:

@@ -43,7 +43,10 @@ def http_failure(
 
 
 def failure_of(message: str, retryable: bool, status: int = 0) -> ModelError:
-    """Providers tell a full context window from other bad requests only in words."""
+    """Build the error for a provider's message, which may be a `ContextOverflow`.
+
+    Providers tell a full context window from other bad requests only in words.
+    """
     if _OVERFLOW.search(message) and not re.search("(?i)HTTP 429|rate.?limit|per min", message):
         return with_status(ContextOverflow(message), status)
     return with_status(ModelError(message, retryable=retryable), status)

@@ -7,6 +7,8 @@ from retinue.models.failures import with_status
 
 
 class Fallback(Model):
+    """A model that tries several in order, until one replies."""
+
     def __init__(self, first: Model, *others: Model) -> None:
         self.models = (first, *others)
         self.name = first.name

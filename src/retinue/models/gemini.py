@@ -24,7 +24,7 @@ from retinue.models.failures import error_text, failure_of, is_transient
 from retinue.models.http.model import HttpModel, Reader, Vendor, encode
 
 UNSIGNED = "skip_thought_signature_validator"
-"""The documented stand-in, for a call that has no signature which still holds."""
+"""The documented stand-in signature, for a call that has none which still holds."""
 _OPENINGS = (b'{"role":"user","parts":[', b'{"role":"model","parts":[')
 _LEVELS = {"none": "LOW", "minimal": "LOW", "xhigh": "HIGH", "max": "HIGH"}
 _WITH_XHIGH = ("gemini-4-hydrogen", "gemini-4-neon", "gemini-helium")
@@ -36,6 +36,8 @@ _CUT = ("MAX_TOKENS", "CONTINUATION", "TOO_MANY_TOOL_CALLS")
 
 
 class GeminiModel(HttpModel):
+    """A model behind Google's Gemini API."""
+
     vendor = Vendor(
         "gemini",
         "https://generativelanguage.googleapis.com",
@@ -127,7 +129,7 @@ def _tool(tool: ToolSpec) -> list[Json]:
 
 
 def _plain(schema: Any) -> Any:
-    """Without the keywords that Gemini refuses."""
+    """Return a schema without the keywords that Gemini refuses."""
     if isinstance(schema, list):
         return list(map(_plain, schema))
     if not isinstance(schema, dict):
@@ -144,6 +146,8 @@ def _plain(schema: Any) -> Any:
 
 
 class _Reader(Reader):
+    """Builds a reply from the chunks of the Gemini API."""
+
     def __init__(self, model: str, sink: Sink) -> None:
         super().__init__(model, sink)
         self._parts: list[Json] = []
@@ -218,7 +222,7 @@ class _Reader(Reader):
 
 
 def _joined(parts: list[Json]) -> list[Json]:
-    """Runs of unsigned text as one part. A signed part stays exactly as it came."""
+    """Join each run of unsigned text into one part. A signed part stays exactly as it came."""
     joined: list[Json] = []
     for kind, run in groupby(parts, key=sorted):
         if kind not in (["text"], ["text", "thought"]):

@@ -12,11 +12,16 @@ SMALLEST_WINDOW, USUAL_WINDOW = 2048, 4096
 
 
 class OllamaModel(ChatModel):
+    """A model served by Ollama. It raises `ContextOverflow` where Ollama would drop text."""
+
     vendor = Vendor("ollama", "", "OLLAMA_BASE_URL", ("OLLAMA_API_KEY",))
     _served: int | None = None
 
     def default_url(self) -> str:
-        """OLLAMA_HOST may leave out the scheme or, with no scheme, the port."""
+        """Return the URL from OLLAMA_BASE_URL, else from OLLAMA_HOST.
+
+        The latter may leave out the scheme or, with no scheme, the port.
+        """
         host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
         if "://" not in host:
             host = f"http://{host}" + ":11434" * (not host.rpartition(":")[2].isdigit())

@@ -36,7 +36,7 @@ class ChatModel(HttpModel):
         return "/chat/completions"
 
     async def find_window(self) -> int | None:
-        """vLLM, llama.cpp, Groq and others say it in their list of models."""
+        """Look the window up. vLLM, llama.cpp, Groq and others say it in their list of models."""
         if self.at_vendor:
             return await super().find_window()
         match await self.look_up(f"{self.base_url}/models"):
@@ -81,7 +81,10 @@ class ChatModel(HttpModel):
         return ChatReader(self.name, sink)
 
     def _openai_effort(self, request: ModelRequest) -> str | None:
-        """Here OpenAI has no `max`, and refuses tools while a model reasons, even by default."""
+        """Choose the effort to send to OpenAI.
+
+        In this API it has no `max`, and refuses tools while a model reasons, even by default.
+        """
         if request.tools:
             return "none" if openai_effort(self.model, "none") == "none" else None
         return openai_effort(self.model, "xhigh" if request.effort == "max" else request.effort)
@@ -107,12 +110,14 @@ class ChatModel(HttpModel):
 
 
 class OpenRouterModel(ChatModel):
+    """A model behind OpenRouter's Chat Completions API."""
+
     vendor = Vendor(
         "openrouter", "https://openrouter.ai/api/v1", "OPENROUTER_BASE_URL", ("OPENROUTER_API_KEY",)
     )
 
     def head(self, fields: Json) -> bytes:
-        """Anthropic's models cache only when asked to."""
+        """Start a body, asking Anthropic's models to cache. They do so only when asked."""
         cached = {"cache_control": {"type": "ephemeral"}} if "anthropic/" in self.model else {}
         return super().head(fields | cached)
 
@@ -121,7 +126,7 @@ _media_of = attrgetter("media")
 
 
 def _with_attachments(messages: Sequence[Message]) -> list[Message]:
-    """A result holds only text here, so its media follow the last result as a user's message."""
+    """Add results' media as user messages after the last result, since a result holds only text."""
     arranged = list[Message]()
     waiting = list[Message]()
     for message in messages:

@@ -21,11 +21,15 @@ from retinue.models.http.model import Reader
 
 
 class _Function(Struct, gc=False):
+    """A piece of a call's name and arguments."""
+
     name: str | None = None
     arguments: Any = None
 
 
 class _CallDelta(Struct, gc=False):
+    """A piece of one tool call."""
+
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
@@ -33,6 +37,8 @@ class _CallDelta(Struct, gc=False):
 
 
 class _Delta(Struct, gc=False):
+    """A piece of a streamed message, or the whole of one that was not streamed."""
+
     content: str | list[Json] | None = None
     tool_calls: list[_CallDelta] | None = None
     refusal: str | None = None
@@ -43,18 +49,24 @@ class _Delta(Struct, gc=False):
 
 
 class _Choice(Struct, gc=False):
+    """One choice in a chunk, with the reason why it finished."""
+
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
 
 
 class _Details(Struct, gc=False):
+    """The breakdown of a count of tokens."""
+
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
 class _Usage(Struct, gc=False):
+    """The server's counts of tokens."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
@@ -62,6 +74,8 @@ class _Usage(Struct, gc=False):
 
 
 class _Chunk(Struct, gc=False):
+    """One event of a stream, or a whole response."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -72,6 +86,8 @@ _NO_DETAILS = _Details()
 
 
 class _Draft(Struct):
+    """A tool call that is being put together from its pieces."""
+
     index: int | None
     id: str
     name: str = ""
@@ -80,6 +96,8 @@ class _Draft(Struct):
 
 
 class ChatReader(Reader):
+    """Builds a reply from the chunks of a Chat Completions response."""
+
     def __init__(self, model: str, sink: Sink) -> None:
         super().__init__(model, sink)
         self._text: list[str] = []
@@ -89,7 +107,7 @@ class ChatReader(Reader):
         self._echo: Json = {}
         self._usage = _Usage()
         self._finish: str | None = None
-        """Empty if the reply ended and the server gave no reason."""
+        """The finish reason. It is empty if the reply ended and the server gave none."""
         self._refused = False
 
     def event(self, data: bytes) -> None:
@@ -197,7 +215,10 @@ class ChatReader(Reader):
 
 
 def _merge_details(details: list[Json], delta: _Delta) -> None:
-    """OpenRouter streams each reasoning block in pieces, and wants it back whole."""
+    """Merge a delta's reasoning blocks into `details`.
+
+    OpenRouter streams each block in pieces, and wants it back whole.
+    """
     for piece in delta.reasoning_details or ():
         last = details[-1] if details else {}
         same = all(last.get(key) == piece.get(key) for key in ("type", "index"))

@@ -16,6 +16,8 @@ _TRANSIENT = (None, "server_error", "rate_limit_exceeded", "server_is_overloaded
 
 
 class ResponsesModel(HttpModel):
+    """A model behind OpenAI's Responses API."""
+
     vendor = Vendor("openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",))
     at_vendor = searches = True
 
@@ -74,6 +76,8 @@ def _tool(tool: ToolSpec) -> list[Json]:
 
 
 class _Reader(Reader):
+    """Builds a reply from the events of the Responses API."""
+
     def __init__(self, model: str, sink: Sink) -> None:
         super().__init__(model, sink)
         self._items: list[Json] = []
@@ -145,7 +149,10 @@ class _Reader(Reader):
         )
 
     def _stop(self, response: Json, items: list[Json]) -> Stop:
-        """Some servers call a response completed though one of its items is not."""
+        """Work out how a response ended.
+
+        Some servers call it completed though one of its items is not.
+        """
         reason = (response.get("incomplete_details") or {}).get("reason")
         if (stop := stop_of(reason or response.get("status"))) != "end":
             return stop
@@ -161,7 +168,10 @@ def _is_cut(item: Json) -> bool:
 
 
 def _to_echo(items: list[Json]) -> list[Json] | None:
-    """Reasoning is refused without the item that followed it, or with nothing but an id."""
+    """Return the items to send back in later requests, or None if that is of no use.
+
+    Reasoning is refused without the item that followed it, or with nothing but an id.
+    """
     while items and items[-1]["type"] == "reasoning":
         items = items[:-1]
     reasoning = [item for item in items if item["type"] == "reasoning"]

@@ -14,7 +14,10 @@ with needs("providers"):
 
 
 class Bridge(Model):
-    """`model` is a pydantic-ai model, or its name. Retries are left to the vendor's own SDK."""
+    """A pydantic-ai model as a `Model`.
+
+    `model` is such a model, or its name. Retries are left to the vendor's own SDK.
+    """
 
     at_vendor = True
 
@@ -133,7 +136,7 @@ class Bridge(Model):
 
 
 def _finish_reason(response: messages.ModelResponse) -> str | None:
-    """pydantic-ai's word for it, or the server's own where pydantic-ai does not know that one."""
+    """Return pydantic-ai's finish reason, or the server's own if pydantic-ai does not know it."""
     reason = response.finish_reason
     servers = (response.provider_details or {}).get("finish_reason")
     if response.state != "complete" and reason != "content_filter":

@@ -108,7 +108,10 @@ class Models:
         )
 
     def resolve(self, spec: Choice, caller: Callable[[], Model]) -> Model:
-        """`caller` is asked only if need be, since a flow at the top may have no model."""
+        """Return the model for an agent's choice.
+
+        `caller` is asked only if need be, since a flow at the top may have no model.
+        """
         return self._explicit(spec) or self._at_provider(str(spec), caller(), self.main)
 
     def may_choose(self, spec: str) -> bool:
@@ -119,7 +122,10 @@ class Models:
         return spec in self._aliases or not names_provider(spec) or free
 
     def _explicit(self, spec: Choice, *, strict: bool = False) -> Model | None:
-        """None for a tier or a bare name, which means something only at a provider."""
+        """Build the model that a choice names outright.
+
+        None for a tier or a bare name, which means something only at a provider.
+        """
         if isinstance(spec, Model):
             return spec
         key = spec if isinstance(spec, str) else ""

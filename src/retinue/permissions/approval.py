@@ -146,7 +146,7 @@ async def demands_approval(frame: Frame, call: Call) -> bool:
 
 
 def _apply(predicate: Callable[..., Any], values: dict[str, Any], frame: Frame) -> Any:
-    """Give a predicate the arguments that it names; as `args` or `arguments`, all of them."""
+    """Call a predicate with the arguments that it names; `args` or `arguments` gets them all."""
     wanted = signature_of(predicate).parameters
     offered = {"ctx": frame, "args": values, "arguments": values} | values
     named = {name: offered[name] for name in wanted if name in offered}

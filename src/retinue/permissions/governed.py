@@ -16,8 +16,13 @@ class HasRoot(Hook):
 
 
 class DeclaresAccess(Tool):
+    """A tool that tells the permission rules what each call would touch."""
+
     confined_to: Sequence[Rule] = ()
-    """If set, each access must match one of these, as `Bash(git diff:*)` in a tool list asks."""
+    """Rules of which each access must match one, if any are set.
+
+    `Bash(git diff:*)` in a tool list asks for this.
+    """
 
     def accesses(self, ctx: Context, values: Any) -> Sequence[Access]:
         return [Access("tool", free=True)]

@@ -1,4 +1,4 @@
-"""Deny, then ask, then allow, then the mode."""
+"""The permission policy: deny rules first, then ask rules, then allow rules, then the mode."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -53,6 +53,8 @@ def parse_rules(rules: Rules, restricts: bool, source: str = "") -> list[Rule]:
 
 
 class Verdict(NamedTuple):
+    """The policy's decision on an access, with its reason."""
+
     action: Literal["allow", "ask", "deny"]
     why: str = ""
 
@@ -93,7 +95,7 @@ class Policy:
         return bool(self.deny or self.ask) or "plan" in self.modes
 
     def allowing(self, ctx: Context) -> list[Rule]:
-        """With what was granted for the session or the turn."""
+        """Return the allow rules, with what was granted for the session or the turn."""
         granted = [rule for rules in frame_of(ctx).run.history.grants.values() for rule in rules]
         return [
             *self.allow,

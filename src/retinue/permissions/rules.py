@@ -26,7 +26,10 @@ _SUBJECTS = {
     "read_skill_resource": ("Skill", "skill_name"),
 }
 _OWN_ACCESS = {"Bash": "command", "read_skill_resource": "tool"}
-"""What a rule that names the tool judges. Its files, such as a redirect's, are for path rules."""
+"""The kind of access that a rule which names the tool judges.
+
+Its files, such as a redirect's, are for path rules.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +44,12 @@ class Access:
     root: str = ""
     """The workspace, to which path rules are relative."""
     free: bool = False
-    """It needs no approval unless a rule says so."""
+    """Whether it needs no approval unless a rule says so."""
     needs: Literal["any", "specific", "exact", "operator"] = "any"
     """What can allow it: any rule, one with a specifier, one without wildcards, or none."""
     why: str = ""
     insist: bool = False
-    """It asks in every mode."""
+    """Whether it asks in every mode."""
 
     @property
     def inside(self) -> bool:
@@ -54,21 +57,26 @@ class Access:
 
     @property
     def is_ordinary_edit(self) -> bool:
-        """Of a file in the workspace that is neither secret nor protected."""
+        """Whether it edits a file in the workspace that is neither secret nor protected."""
         return self.kind == "edit" and self.inside and self.needs == "any"
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
+    """One permission rule, such as `Bash(git *)`."""
+
     text: str
     name: str
     specifier: str | None
     restricts: bool
-    """A deny or ask rule. Where a match is in doubt, such a rule matches and an allow does not."""
+    """Whether it is a deny or ask rule.
+
+    Where a match is in doubt, such a rule matches and an allow does not.
+    """
     source: str = ""
     """The folder of the settings that it came from."""
     only_named: bool = False
-    """It leaves alone other tools of the same family, as Write is of Edit's."""
+    """Whether it leaves alone other tools of the same family, as Write is of Edit's."""
 
     @classmethod
     def parse(cls, text: str, restricts: bool, source: str = "") -> Rule:
@@ -157,12 +165,12 @@ def path_specifier(path: str) -> str:
 
 
 def _glob(pattern: str, text: str) -> bool:
-    """Only `*` is special."""
+    """Whether a text matches a pattern in which only `*` is special."""
     return fnmatchcase(text, re.sub(r"[\[?]", r"[\g<0>]", pattern))
 
 
 def _by_parameter(specifier: str, call: Call) -> bool | None:
-    """None if the specifier is not `parameter:pattern`."""
+    """Whether a call matches a `parameter:pattern` specifier. None if it is not of that form."""
     match = _PARAMETER.fullmatch(specifier)
     try:
         if not match or match[1] in _MAIN_FIELDS:

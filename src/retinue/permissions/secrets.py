@@ -10,4 +10,4 @@ SECRET_NAME = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 SECRET_ENDINGS = ("/.docker/config.json",)
-"""Those that only their folder gives away."""
+"""The endings of secret files' paths, where only the folder gives them away."""

@@ -42,9 +42,11 @@ _HAS_SUBCOMMANDS = {"git", "npm", "pnpm", "yarn", "cargo", "go", "make", "pip", 
 
 @dataclass
 class Parsed:
+    """The simple commands and the redirects in a command line."""
+
     commands: list[Access] = field(default_factory=list)
     redirects: list[tuple[Literal["read", "edit"], str]] = field(default_factory=list)
-    """Each as `read` or `edit`, with its path."""
+    """The redirects, each as `read` or `edit` with its path."""
 
 
 @cache
@@ -91,7 +93,10 @@ def _text(node: Node) -> str:
 
 
 def _is_plain(nodes: list[Node], source: bytes) -> bool:
-    """The grammar is not bash's own, so each token and each gap between two is checked too."""
+    """Whether a parsed command has only plain syntax.
+
+    The grammar is not bash's own, so each token and each gap between two is checked too.
+    """
     end = 0
     previous = ""
     for node in nodes:
@@ -132,7 +137,7 @@ def _words(node: Node) -> list[str]:
 
 
 def _add_command(node: Node, parsed: Parsed) -> bool:
-    """False if the command is not plain."""
+    """Add a simple command to `parsed`. False if it is not plain."""
     words = _words(node)
     assigned = sum(child.type == "variable_assignment" for child in node.children)
     safe = all(map(_SAFE_VARIABLE.fullmatch, words[:assigned]))
@@ -167,7 +172,10 @@ def _add_command(node: Node, parsed: Parsed) -> bool:
 
 
 def _joined(words: list[str]) -> str:
-    """A word that holds a space keeps its quotes, so that it cannot pass for two."""
+    """Join words into a command.
+
+    A word that holds a space keeps its quotes, so that it cannot pass for two.
+    """
     return " ".join(f'"{word}"' if re.search(r"\s|^$", word) else word for word in words)
 
 

@@ -46,7 +46,7 @@ VALUES: dict[str, tuple[str, Any, str]] = {
 
 
 def cross_check(project: Project, files: Sequence[Definition]) -> None:
-    """Add to the problems of `files`."""
+    """Check files against the rest of the project, and add what is wrong to their problems."""
     checker = _Checker(project, files)
     usable = [file for file in files if not file.error]
     for file in usable:
@@ -56,6 +56,8 @@ def cross_check(project: Project, files: Sequence[Definition]) -> None:
 
 
 class _Checker:
+    """Checks files against the tools, agents, skills and models that a project has."""
+
     def __init__(self, project: Project, files: Sequence[Definition]) -> None:
         self._project = project
         known = [*files, *project.files.found]
@@ -196,7 +198,10 @@ def _check_orders(file: Definition, text: str, start: int) -> Iterator[Problem]:
 
 
 def _check_twins(files: Sequence[Definition]) -> None:
-    """Twins must share one of their rarest words, so not every pair is compared."""
+    """Warn of files whose descriptions are nearly the same.
+
+    Twins must share one of their rarest words, so not every pair is compared.
+    """
     words = [set(re.findall(r"\w+", (file.description or "").lower())) for file in files]
     frequency = Counter(word for own in words for word in own)
     holders: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -17,13 +17,16 @@ log = logging.getLogger("retinue")
 
 
 class ClaudeSettings:
-    """Other keys of these files are for Claude Code, and are passed over."""
+    """The rules, hooks and extra folders in Claude Code's settings files.
+
+    Their other keys are for Claude Code, and are passed over.
+    """
 
     def __init__(self, base: str, trusted: bool, ignored: list[str]) -> None:
         self._base = base
         self._ignored = ignored
         self.rules: list[tuple[Rules, str]] = []
-        """Each with the folder to which its paths are relative."""
+        """The sets of rules, each with the folder to which its paths are relative."""
         self.hooks: list[CommandHooks] = []
         self.folders: list[str] = []
         self.scripts: list[str] = []
@@ -77,7 +80,10 @@ class ClaudeSettings:
 
 
 def _is_allow_rule(text: str, path: str) -> bool:
-    """Such files collect rules by the hundred, and leaving an odd one out widens nothing."""
+    """Whether a text is a valid allow rule; if not, a warning is logged.
+
+    Such files collect rules by the hundred, and leaving an odd one out widens nothing.
+    """
     try:
         parse_rules(text, False)
     except ConfigError as error:

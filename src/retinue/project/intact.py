@@ -1,4 +1,4 @@
-"""A file that breaks while its work waits stops that work. One that is removed ends it."""
+"""Stopping the waiting work of a file that has broken. A file that is removed ends its work."""
 
 from collections.abc import Iterator
 from difflib import get_close_matches

@@ -18,7 +18,7 @@ class LaunchOptions(Struct, frozen=True, omit_defaults=True):
     """What a session stores, so that its id is enough to rebuild its agent."""
 
     folder: str
-    """With its links unresolved, since a deploy may point them elsewhere."""
+    """The project's folder, with its links unresolved, since a deploy may point them elsewhere."""
     agent: str | None = None
     model: str | None = None
     trust: bool = False
@@ -32,7 +32,7 @@ class LaunchOptions(Struct, frozen=True, omit_defaults=True):
     chosen_model: str | None = None
     """What the main agent ran on, so that another shell's keys do not change the provider."""
     name: str | None = None
-    """The team's, from retinue.toml."""
+    """The team's name, from retinue.toml."""
 
     @classmethod
     def of(cls, info: SessionInfo) -> Self:

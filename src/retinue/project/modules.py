@@ -32,7 +32,10 @@ class Code:
 
 
 def default_modules(base: str) -> list[str]:
-    """Many repositories have a tools.py that has nothing to do with us."""
+    """Return the default tool modules: tools.py, if it mentions retinue.
+
+    Many repositories have a tools.py that has nothing to do with us.
+    """
     path = os.path.join(base, "tools.py")
     if not os.path.isfile(path):
         return []

@@ -111,7 +111,10 @@ class Project(Folder):
         return workspace_for(self, self._root)
 
     def permissions(self, agent: str) -> list[Permissions]:
-        """The first holds the session's mode, which the others can only narrow."""
+        """Return the layers of permissions for a session of this agent.
+
+        The first holds the session's mode, which the others can only narrow.
+        """
         own = self.settings.permissions
         users = self.user.permissions
         launch = self.launch

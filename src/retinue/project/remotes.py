@@ -37,7 +37,10 @@ def servers_of_plugin(folder: str) -> Json:
 
 
 def _rooted(entry: Any, variables: Mapping[str, str]) -> Any:
-    """Only the plugin's own folder. The environment is read when the server starts."""
+    """Fill the plugin's own folder into a server's entry.
+
+    The environment is read later, when the server starts.
+    """
     if isinstance(entry, dict):
         return {key: _rooted(value, variables) for key, value in entry.items()}
     if isinstance(entry, list):

@@ -23,6 +23,8 @@ FILE = "retinue.toml"
 
 
 class Rules(Struct):
+    """The `[permissions]` table: a mode, and lists of rules."""
+
     mode: Mode | None = None
     allow: list[str] = []
     ask: list[str] = []
@@ -30,6 +32,8 @@ class Rules(Struct):
 
 
 class Confinement(Struct):
+    """The `[sandbox]` table."""
+
     enabled: bool = True
     network: bool = False
     readable: list[str] = []
@@ -38,6 +42,8 @@ class Confinement(Struct):
 
 
 class Settings(Struct):
+    """The contents of one retinue.toml."""
+
     name: str | None = None
     agent: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     model: str | None = None
@@ -63,7 +69,7 @@ def user_folder() -> str:
 
 
 def settings_file(folder: str) -> str | None:
-    """In any letter case, as it would be found on macOS."""
+    """Find a folder's retinue.toml in any letter case, as it would be found on macOS."""
     with suppress(OSError):
         for name in sorted(os.listdir(folder), reverse=True):
             if name.lower() == FILE:
@@ -72,7 +78,10 @@ def settings_file(folder: str) -> str | None:
 
 
 def read_settings(folder: str) -> Settings:
-    """A mistake stops start-up, since a setting that is passed over may be one that restricts."""
+    """Read a folder's retinue.toml, if it has one.
+
+    A mistake stops start-up, since a setting that is passed over may be one that restricts.
+    """
     path = settings_file(folder)
     if path is None:
         return Settings()

@@ -99,7 +99,7 @@ class Team:
         self.pool.setdefault("Task", self.tasks)
         self._built: dict[tuple[str, str], Agent[Any]] = {}
         self.unresolved: dict[str, list[str]] = {}
-        """By a file's path: the entries of its tool list that name nothing."""
+        """The entries of each file's tool list that name nothing, by the file's path."""
         self._flows_begun: set[str] = set()
 
     def main(self, name: str | None) -> Agent[Any]:
@@ -256,7 +256,7 @@ def _takes_tasks(file: Definition) -> bool:
 
 
 class _ProjectSkills(Skills):
-    """Here a skill can have command hooks, and a forked one can name agents."""
+    """A project's skills, which can have command hooks and, if forked, can name agents."""
 
     def __init__(self, team: Team, skills: Iterable[Skill], **options: Any) -> None:
         super().__init__(skills, **options)

@@ -1,4 +1,4 @@
-"""A folder is data until it is trusted."""
+"""Trusting folders, and restricting the others. A folder is data until it is trusted."""
 
 import os
 from hashlib import sha256
@@ -70,7 +70,7 @@ def restrict(
 
 
 def restrict_file(definition: Definition, ignored: list[str]) -> None:
-    """Likewise for a header."""
+    """Remove from a file's header whatever needs trust, and name that in `ignored`."""
     models = [definition.model] if isinstance(definition.model, str) else definition.model or []
     if any(map(names_provider, models)):
         ignored.append(f"the model of {definition.name}")

@@ -13,7 +13,10 @@ from retinue.workspace.workspace import Workspace
 
 
 def workspace_for(folder: Folder, root: str) -> Workspace:
-    """It may read the skills, and must not change whatever the project itself runs."""
+    """Build a project's workspace.
+
+    It may read the skills, and must not change whatever the project itself runs.
+    """
     own = folder.settings.sandbox
     users = folder.user.sandbox
     enabled = (

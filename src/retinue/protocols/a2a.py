@@ -41,11 +41,14 @@ _ENDS: dict[int, Any] = {
 
 
 class _Unreachable(ToolError):
-    pass
+    """Raised when a remote agent's card cannot be read."""
 
 
 class RemoteAgent(Flow[str]):
-    """Use it as a tool, or in `Tasks`. `url` is its card's, or its server's."""
+    """An agent on an A2A server.
+
+    Use it as a tool, or in `Tasks`. `url` is its card's, or its server's.
+    """
 
     def __init__(
         self,
@@ -103,7 +106,7 @@ class RemoteAgent(Flow[str]):
 
     @asynccontextmanager
     async def _client(self, *, streaming: bool) -> AsyncIterator[tuple[Client, bool]]:
-        """With whether the server can stream."""
+        """Open a client from the agent's card, and give it with whether the server can stream."""
         url = self._card_url
         async with httpx.AsyncClient(
             headers=self._headers, timeout=httpx.Timeout(30, read=300)
@@ -149,7 +152,7 @@ class RemoteAgent(Flow[str]):
     async def _follow(
         self, ctx: Context, task: str, conversation: str, answered: str | None
     ) -> Json:
-        """Until the task ends, or has a question other than the one that was `answered`."""
+        """Follow a task until it ends, or has a question other than the one that was `answered`."""
         last_heard = time.monotonic()
         told = None
         while True:

@@ -100,6 +100,8 @@ def address_of(name: str, entry: Any) -> Address:
 
 
 class _Search(Toolset):
+    """The toolset with `search_tools`, which comes with MCP tools that must be found first."""
+
     def tools(self) -> Sequence[Tool]:
         return [FunctionTool(search_tools, read_only=True)]
 
@@ -150,7 +152,11 @@ def _on_its_loop(work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
 
 
 class _McpTool(DeclaresAccess):
-    """A flow, since the server may ask questions. Each exchange with it is an effect below."""
+    """One tool of an MCP server.
+
+    It is a flow, since the server may ask questions. Each exchange with the server is an effect
+    below.
+    """
 
     kind = "flow"
     changes = True
@@ -168,7 +174,10 @@ class _McpTool(DeclaresAccess):
 
     @cached_property
     def parameters(self) -> Json:
-        """Providers refuse a whole request for a union at the top. Validation still sees it."""
+        """The schema for a model, with any union at the top merged into one object.
+
+        Providers refuse a whole request for such a union. Validation still sees it.
+        """
         schema = self._shape.schema
         branches = [b for key in _COMBINED for b in schema.get(key, ()) if isinstance(b, dict)]
         options: dict[str, list[Json]] = {}
@@ -244,6 +253,8 @@ async def _ask(ctx: Context, question: Json, live: bool) -> Json:
 
 
 class _Exchange(Tool):
+    """One exchange with an MCP server, which ends in the call's result or in questions."""
+
     relayed = True
     shape = _Schema({})
 
@@ -317,6 +328,8 @@ def _outcome(contents: Sequence[Any], status: Any = "done") -> Outcome:
 
 
 class _Resources(DeclaresAccess):
+    """The tool that lists and reads an MCP server's resources."""
+
     kind = "read"
     read_only = True
     shape = _Schema({"properties": {"uri": {"type": "string"}}})

@@ -44,7 +44,7 @@ class Address(Struct):
     url: str = ""
     headers: dict[str, str] = {}
     timeout: float | None = None
-    """Milliseconds, for a call."""
+    """The timeout of a call, in milliseconds."""
     disabled: bool = False
 
 
@@ -58,6 +58,8 @@ class Question:
 
 @dataclass(eq=False)
 class _Call:
+    """A tool call in progress on a server, with any question that it has asked."""
+
     events: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
     task: asyncio.Task[Any] | None = None
     question: Question | None = None
@@ -93,7 +95,10 @@ def reason_of(error: BaseException) -> str:
 
 
 async def _all_tools(client: Client) -> list[types.Tool]:
-    """Each new client needs this, to learn which arguments a server wants in headers."""
+    """List all of a server's tools.
+
+    Each new client needs this, to learn which arguments the server wants in headers.
+    """
     tools: list[types.Tool] = []
     cursor = None
     more = bool(client.server_capabilities.tools)
@@ -105,7 +110,7 @@ async def _all_tools(client: Client) -> list[types.Tool]:
 
 
 class Connection:
-    """Every method runs on the servers' loop."""
+    """A connection to one MCP server. Every method runs on the servers' loop."""
 
     def __init__(self, address: Address, start_timeout: float) -> None:
         self._address = address
@@ -117,7 +122,7 @@ class Connection:
         self._tools: list[types.Tool] = []
 
     async def client(self) -> Client:
-        """It starts the server if that is not running."""
+        """Return the client, starting the server if that is not running."""
         if self._ready is None or self._holder is None or self._holder.done():
             self._ready = asyncio.get_running_loop().create_future()
             self._stop = asyncio.Event()
@@ -154,7 +159,10 @@ class Connection:
             raise ToolError(reason_of(error)) from None
 
     async def call(self, key: str, name: str, arguments: Json, more: Json) -> Any:
-        """The call's result, or a `Question` from the middle of it. `key` names the call."""
+        """Call a tool, and return its result or a `Question` from the middle of it.
+
+        `key` names the call.
+        """
         call = self._calls[key] = _Call()
 
         async def work(client: Client) -> Any:
@@ -195,7 +203,10 @@ class Connection:
         return event.result()
 
     async def _elicit(self, context: Any, params: Any) -> types.ElicitResult:
-        """The protocol does not say which call asks, so it goes to the latest that is running."""
+        """Pass a server's question to a call, and wait for the answer.
+
+        The protocol does not say which call asks, so it goes to the latest that is running.
+        """
         call = next((call for call in reversed(self._calls.values()) if not call.question), None)
         if call is None:
             return types.ElicitResult(action="decline")
@@ -204,7 +215,10 @@ class Connection:
         return await question.answer
 
     async def _hold(self, ready: asyncio.Future[Client], stop: asyncio.Event) -> None:
-        """The SDK's client must be entered and left by one task."""
+        """Keep a client open until `stop` is set.
+
+        The SDK's client must be entered and left by one task.
+        """
         try:
             async with (
                 asyncio.timeout(self._start_timeout) as starting,

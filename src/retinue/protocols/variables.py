@@ -12,7 +12,10 @@ log = logging.getLogger("retinue")
 
 
 def expand(value: Any, also: Mapping[str, str] | None = None) -> Any:
-    """`${VAR}` and `${VAR:-default}` anywhere, and `$VAR` as a whole value. Unset, one stays."""
+    """Expand environment variables in a JSON value.
+
+    It takes `${VAR}` and `${VAR:-default}` anywhere, and `$VAR` as a whole value. Unset, one stays.
+    """
     if isinstance(value, dict):
         return {key: expand(inner, also) for key, inner in value.items()}
     if isinstance(value, list):
@@ -33,7 +36,10 @@ def expand(value: Any, also: Mapping[str, str] | None = None) -> Any:
 
 
 def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """An HTTP client would quote a bad value, which is often a key, in its error."""
+    """Return headers with their values stripped, or raise `ConfigError` for a bad one.
+
+    An HTTP client would quote a bad value, which is often a key, in its error.
+    """
     for name, value in headers.items():
         if not (value.isascii() and value.strip().isprintable()):
             raise ConfigError(f"The header {name} has a line break or a character beyond ASCII.")

@@ -132,7 +132,7 @@ class Agent[Output = str](Speaker):
         return await self.work_on(frame, self.brief(values), frame.depth + (self.kind == "agent"))
 
     def brief(self, values: Any) -> str:
-        """A caller's arguments as the message that starts the thread."""
+        """Format a caller's arguments as the message that starts the thread."""
         if self._inputs is None:
             return str(values["context"])
         given = self._inputs.dump(values).items()
@@ -170,7 +170,7 @@ class Agent[Output = str](Speaker):
             frame.close()
 
     async def converse(self, ctx: Context, prompt: str) -> Outcome:
-        """The loop. It goes on from wherever the thread stands."""
+        """Run the reason-and-act loop, from wherever the thread stands."""
         frame = frame_of(ctx)
         progress = frame.progress
         if not frame.record.brief:
@@ -194,7 +194,7 @@ class Agent[Output = str](Speaker):
 
 
 async def run_agent(ctx: Context, prompt: str) -> Outcome:
-    """The innermost turn hook."""
+    """Run the agent's own loop or flow. This is the innermost turn hook."""
     frame = frame_of(ctx)
     record = frame.record
     progress = frame.progress
@@ -240,7 +240,10 @@ async def _run_calls(frame: Frame, step: list[CallRecord]) -> None:
 
 
 async def _requests(frame: Frame) -> Callable[[], ModelRequest]:
-    """Builds each request. A change of system prompt or tools is an event."""
+    """Return a function that builds each model request.
+
+    A change of system prompt or tools is stored as an event.
+    """
     agent = frame.agent
     record = frame.record
     thread = frame.thread
@@ -277,7 +280,7 @@ async def _requests(frame: Frame) -> Callable[[], ModelRequest]:
 
 
 def _conclude(frame: Frame, reply: Reply) -> Outcome | None:
-    """The outcome that a final reply gives; or None, having asked for a better one."""
+    """Turn a final reply into an outcome, or ask for a better reply and return None."""
     agent = frame.agent
     record = frame.record
     if reply.stop == "length":

@@ -49,12 +49,12 @@ def refuse_to_end(frame: Frame, ending: Outcome | ToolError) -> None:
 
 
 def withhold_answer(frame: Frame) -> None:
-    """For an answer on which a hook has raised."""
+    """Replace the answer in the thread with a placeholder, after a hook has raised on it."""
     _show(frame, WITHHELD)
 
 
 def _show(frame: Frame, text: str | None) -> None:
-    """Have the thread hold this text for the answer, or with None the model's own."""
+    """Put this text in the thread in place of the answer. None restores the model's own."""
     reply = frame.progress.answer
     replacement = frame.progress.replacement
     if frame.answer and reply and text != replacement and not frame.is_stopped:

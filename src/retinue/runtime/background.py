@@ -47,7 +47,7 @@ def restart(frame: Frame) -> None:
 
 
 def stop_orphans(frame: Frame) -> None:
-    """End those that no agent has restarted."""
+    """Stop the background calls that no agent has restarted."""
     history = frame.run.history
     for task in history.tasks_of(frame.record):
         if task not in frame.run.groups and task not in history.stalls:
@@ -83,7 +83,10 @@ async def catch_up(frame: Frame) -> bool:
 
 
 def tell_of_waiting(frame: Frame) -> None:
-    """Before a new message: say which tasks wait for a person, since their calls did not."""
+    """Tell the model which tasks wait for a person, since their calls did not say so.
+
+    This runs before a new message.
+    """
     history = frame.run.history
     thread = frame.thread
     for task in list(history.background.values()):
@@ -104,7 +107,10 @@ async def await_news(frame: Frame) -> bool:
 
 
 async def outlast(frame: Frame) -> None:
-    """For an agent that has failed. The main agent's tasks go on, as do any that have asked."""
+    """Keep an agent's call open for its background tasks, even if the agent has failed.
+
+    It waits for all the main agent's tasks, and for a sub-agent's while any has an open request.
+    """
     history = frame.run.history
     record = frame.record
     while history.tasks_of(record) and (record.parent is None or history.pending_in(record)):
@@ -136,7 +142,7 @@ async def _give_notice(frame: Frame, task: CallRecord) -> None:
 
 
 async def find_task(frame: Frame, task_id: str) -> CallRecord:
-    """A task of this conversation, which is read back if its turn has been forgotten."""
+    """Find a task of this conversation, reading it back if its turn has been forgotten."""
     run = frame.run
     tasks = frame.thread.tasks
     is_known = task_id in tasks and tasks[task_id].path in run.history.calls
@@ -152,7 +158,7 @@ async def find_task(frame: Frame, task_id: str) -> CallRecord:
 
 
 async def give_result(frame: Frame, task: CallRecord) -> Outcome:
-    """A finished task's result, as that of a call which asks for it. It is given once."""
+    """Return a finished task's result to a call that asks for it. It is given only once."""
     outcome = task.outcome
     assert outcome
     if task.background and not frame.thread.has(REPORTED, task.task_id):
@@ -164,6 +170,8 @@ async def give_result(frame: Frame, task: CallRecord) -> Outcome:
 
 
 class TaskStop(Tool):
+    """The tool with which a model stops one of its background tasks."""
+
     name = "TaskStop"
     kind = "flow"
     description = "Stop a background task."
@@ -193,5 +201,5 @@ class TaskStop(Tool):
 
 TASK_STOP = TaskStop()
 WITHDRAW = copy(TASK_STOP)
-"""The same, for an agent that has no tasks until one of its calls is deferred."""
+"""`TaskStop` for an agent that has no tasks until one of its calls is deferred."""
 WITHDRAW.requires = frozenset([(DEFERRED, "")])

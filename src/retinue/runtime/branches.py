@@ -1,4 +1,4 @@
-"""Python that makes calls runs again from the top on resume. A branch keeps its place."""
+"""Branches, which keep the place of Python code that runs again from the top on resume."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ class Branch:
     replay: Replay
     label: str = ""
     activity: Activity | None = None
-    """Set for a branch of `ctx.parallel`, which goes on while its siblings wait."""
+    """The activity of a branch of `ctx.parallel`, which goes on while its siblings wait."""
     counts: dict[str, int] = field(default_factory=dict)
     stalled: list[CallRecord] = field(default_factory=list)
     """Its calls that have stalled. If it goes on without them, they have failed."""
     tentative: StateRead | None = None
-    """A read made while one had stalled. It is stored only if the branch goes on."""
+    """A state read made while a call had stalled. It is stored only if the branch goes on."""
     state: FlowState | None = None
 
     def position(self, what: str) -> str:
@@ -89,7 +89,10 @@ class FlowState:
         author.save()
 
     def close(self) -> None:
-        """The branch has ended, and any values that it gave away are now only data."""
+        """Stop tracking uses once the branch has ended.
+
+        Any values that it gave away are now only data.
+        """
         self._is_closed = True
 
     def _advance(self) -> None:

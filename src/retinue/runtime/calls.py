@@ -1,4 +1,7 @@
-"""To run a call is to make sure that its path is finished. This is also resume and recovery."""
+"""Running a call, which means making sure that its path is finished.
+
+Resume and recovery work the same way.
+"""
 
 import asyncio
 import sys
@@ -113,7 +116,10 @@ async def _ask_if_it_ran(frame: Frame, call: Call) -> Outcome:
 
 
 def outcome_by_word(frame: Frame, tool: Tool, answer: Answer) -> Outcome | None:
-    """What the operator has said of an unknown outcome; None for running it again."""
+    """Turn the operator's answer about an unknown outcome into an outcome.
+
+    None means to run the call again.
+    """
     if answer.verdict == "answer":  # A model can read any text, but a flow needs the value.
         return Outcome(answer.text) if frame.record.call else tool.read_result(answer.text)
     if answer.verdict == "deny":
@@ -195,7 +201,10 @@ async def _run_leaf(frame: Frame, tool: Tool, values: object) -> Outcome:
 
 
 def _is_timeout(error: BaseException, depth: int = 8) -> bool:
-    """By name, since each HTTP and database client has a class of its own."""
+    """Whether an error or one of its causes is a timeout.
+
+    It goes by class name, since each HTTP and database client has a class of its own.
+    """
     if any("Timeout" in kind.__name__ for kind in type(error).__mro__):
         return True
     inner = error.exceptions if isinstance(error, BaseExceptionGroup) else error.args
@@ -206,7 +215,7 @@ def _is_timeout(error: BaseException, depth: int = 8) -> bool:
 
 
 async def hold_if_stopping(frame: Frame) -> None:
-    """Nothing new starts during a suspend, or in a call that was closed."""
+    """Block during a suspend, and raise in a call that was closed, so that nothing new starts."""
     frame.refuse_if_stopped()
     if frame.run.suspending:
         await asyncio.Future()

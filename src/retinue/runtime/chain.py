@@ -15,7 +15,7 @@ class Ends(NamedTuple):
     model: NextRequest
     tool: NextCall
     turn_layer: Callable[..., Any]
-    """Calls a turn hook that may name the next speaker."""
+    """The function that calls a turn hook which may name the next speaker."""
 
 
 class Chain:
@@ -33,7 +33,7 @@ class Chain:
         self._guards = guards
         self._ends = ends
         self.memo: dict[type, Any] = {}
-        """For a guard to keep what it works out from these hooks."""
+        """A cache for what a guard works out from these hooks."""
         layers = [*hooks, *guards]
         self.tools = tuple(tool for hook in layers for tool in hook.extra_tools)
         self.showing = [hook for hook in layers if type(hook).show_outcome is not Hook.show_outcome]

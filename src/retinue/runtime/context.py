@@ -43,7 +43,7 @@ class Context[Deps = Any](ABC):
     @property
     @abstractmethod
     def path(self) -> str:
-        """Names this execution, and stays the same across resumes."""
+        """The name of this execution, which stays the same across resumes."""
 
     @property
     @abstractmethod
@@ -67,7 +67,10 @@ class Context[Deps = Any](ABC):
 
     @abstractmethod
     def call(self, tool: Any, prompt: str | None = None, /, **arguments: Any) -> Awaitable[Any]:
-        """In a flow: the value of a tool or an agent. Raises `CallFailed` if it does not finish."""
+        """In a flow: call a tool or an agent, and return its value.
+
+        Raises `CallFailed` if it does not finish.
+        """
 
     @abstractmethod
     async def parallel(self, *branches: Awaitable[Any]) -> list[Any]:

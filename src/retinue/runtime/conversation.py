@@ -29,7 +29,7 @@ class Attempt(NamedTuple):
     error: ModelError | None
 
     def result(self) -> Reply:
-        """The reply. If there is none, it raises the error."""
+        """Return the reply, or raise the error if there is none."""
         if self.reply is None and self.error:
             raise self.error
         return self.reply  # type: ignore[return-value]
@@ -45,7 +45,7 @@ class Conversation:
 
     @property
     def is_main(self) -> bool:
-        """Whether it is with the user, and not with an agent that has delegated."""
+        """Whether the conversation is with the user, and not with an agent that has delegated."""
         return self._frame.speaking.parent is None
 
     @property
@@ -64,7 +64,7 @@ class Conversation:
 
     @property
     def task_place(self) -> int | None:
-        """Where that message stands among `messages`; or the summary that has its attachments."""
+        """The index in `messages` of the task, or of the summary that has its attachments."""
         messages = self._frame.thread.messages
         task = self.task
         for place in reversed(range(len(messages))):
@@ -109,7 +109,7 @@ class Conversation:
         frame.run.record(Compacted(count, summary, has_media, path=frame.speaking.path))
 
     async def take(self) -> None:
-        """In a turn hook: wait until no other turn is adding to it, and load its attachments."""
+        """In a turn hook: wait until no other turn adds to the thread, and load its attachments."""
         await await_thread(self._frame)
         await self._frame.run.load_media(self._frame.thread)
 
@@ -127,7 +127,7 @@ class Conversation:
             return Attempt(None, error)
 
     async def outcome_of(self, path: str) -> Outcome | None:
-        """The whole outcome of a call that was made from it, in however old a turn."""
+        """Return the whole outcome of a call made from this conversation, in however old a turn."""
         run = self._frame.run
         speaking = self._frame.speaking
         history = run.history

@@ -41,7 +41,10 @@ MOVED_ON, CANCELLED = "the user sent a new message", "the user cancelled"
 
 
 def check_agent(history: History, agent: str, session: str) -> None:
-    """Another agent would find none of the open calls' tools, and so would close them all."""
+    """Raise `ConfigError` if an open turn belongs to another agent.
+
+    This agent would find none of the open calls' tools, and so would close them all.
+    """
     for turn in history.open_turns:
         if turn.tool != agent:
             raise ConfigError(
@@ -59,10 +62,10 @@ class Driver:
         self.task = asyncio.current_task()
         self._length = run.lease.length
         self._repeats: dict[str, bool] = {}
-        """By a message's token: whether an earlier turn has had it."""
+        """Whether a forgotten turn has had a message, by the message's token."""
 
     async def advance(self, post: Command | None) -> None:
-        """Take the inbox and `post`, and go on."""
+        """Deliver the inbox and `post`, then run the session until it is at rest."""
         run = self.run
         lease = self.run.lease
         history = self.run.history
@@ -97,7 +100,10 @@ class Driver:
         self.run.notify()
 
     def _recover(self, post: Command | None) -> None:
-        """After a crash or a suspend. A new message ends a turn that owes nobody anything."""
+        """Reopen the open turns after a crash or a suspend.
+
+        A new message ends a turn that owes nobody anything.
+        """
         run = self.run
         history = self.run.history
         moves_on = isinstance(post, Send) and not self._has_had(post)
@@ -142,7 +148,10 @@ class Driver:
             raise lease.error
 
     async def _wind_down(self) -> None:
-        """Every call that is left is waiting, or safe to abandon: recovery enters it again."""
+        """Cancel the remaining tasks and release the lease.
+
+        Every call that is left is waiting, or safe to abandon: recovery enters it again.
+        """
         run = self.run
         run.suspending = True
         tasks = [group.task for group in run.groups.values()]
@@ -288,7 +297,7 @@ class Driver:
                 run.start(turn, partial(self._take_turn, turn))
 
     def _end_stalled(self) -> None:
-        """A turn that has stalled says so once the rest of it has come to a stop."""
+        """Finish each stalled turn as resumable, once the rest of it has come to a stop."""
         run = self.run
         history = self.run.history
         for turn in list(history.open_turns):

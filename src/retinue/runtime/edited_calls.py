@@ -42,7 +42,7 @@ async def through_hooks(frame: Frame, call: Call) -> Outcome:
 
 
 async def _try_edit(frame: Frame, call: Call, edit: Answer) -> Outcome | None:
-    """None if the edit was refused."""
+    """Run a call with edited arguments. If they are refused, reopen the request and return None."""
     try:
         call.tool.validate(call.arguments)
         outcome = await frame.hooks.tool(frame, call)
@@ -67,7 +67,7 @@ async def _try_edit(frame: Frame, call: Call, edit: Answer) -> Outcome | None:
 
 
 def _is_accepted(frame: Frame, edit: Answer) -> bool:
-    """The call has started, or has gone on to another request."""
+    """Whether an edit was accepted: the call has started, or has gone on to another request."""
     keys = frame.run.history.asked[frame.path]
     return bool(frame.record.kind) or any(key.endswith(f".{edit.token}") for key in keys)
 
@@ -80,7 +80,10 @@ def _latest_edit(frame: Frame) -> RequestRecord | None:
 
 
 def is_edit(answer: Answer, shown: object) -> bool:
-    """Compared as JSON, since to Python `true` equals 1."""
+    """Whether an answer changes the arguments that were shown.
+
+    They are compared as JSON, since to Python `true` equals 1.
+    """
     if answer.arguments is None:
         return False
     return encode(answer.arguments, order="sorted") != encode(shown, order="sorted")

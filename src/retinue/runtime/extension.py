@@ -21,24 +21,33 @@ class Tool(ABC):
     name: str
     description: str = ""
     kind: Literal["read", "effect", "agent", "flow"] = "effect"
-    """`read` and `effect` are leaves, and only an `effect` is unsafe to run again."""
+    """What sort of call it makes.
+
+    `read` and `effect` are leaves, and only an `effect` is unsafe to run again.
+    """
     has_thread: bool = False
-    """Each call of it has a conversation of its own."""
+    """Whether each call of it has a conversation of its own."""
     read_only: bool = False
     approval: bool | Callable[..., Any] = False
     once: bool = False
     polling: bool = False
     timeout: float | None = None
     changes: bool = False
-    """It is a flow, and plan mode is to take it for an effect all the same."""
+    """Whether plan mode treats it as an effect, although it is a flow."""
     relayed: bool = False
-    """It carries out its caller's own call, which rules and hooks have already asked about."""
+    """Whether it carries out its caller's own call.
+
+    Rules and hooks have already asked about that.
+    """
     companion: Toolset | None = None
-    """Whatever agent has the tool has this too."""
+    """A toolset that every agent with this tool also gets."""
     requires: frozenset[tuple[str, str]] = frozenset()
-    """If given, it is offered only once the conversation has one of these, from `Slot.at`."""
+    """Slot values, from `Slot.at`, that unlock the tool.
+
+    If any are given, it is offered only once the conversation has one of them.
+    """
     is_shown_whole: bool = False
-    """A model is given its result uncut, however long that is."""
+    """Whether a model is given its result uncut, however long that is."""
 
     @property
     @abstractmethod
@@ -50,7 +59,7 @@ class Tool(ABC):
         return self.shape.schema
 
     def validate(self, arguments: Json) -> Any:
-        """The arguments as the body wants them. Raises `ToolError`."""
+        """Validate the arguments, and return them as the body wants them. Raises `ToolError`."""
         try:
             return self.shape.load(arguments)
         except ToolError as error:
@@ -60,7 +69,7 @@ class Tool(ABC):
     async def run(self, ctx: Context, values: Any) -> Outcome: ...
 
     def read_result(self, text: str) -> Outcome:
-        """The outcome that an operator has typed in, for a caller that needs its value.
+        """Parse a result that an operator has typed in, for a caller that needs its value.
 
         Raises `ToolError` if the tool could not have given it.
         """
@@ -78,7 +87,7 @@ class Toolset(ABC):
     """Tools that come with text for the system prompt, and with hooks. It goes in `tools`."""
 
     name: str = ""
-    """If set, a file's tool list takes or leaves it whole, by this name."""
+    """The name, if any, by which a file's tool list takes or leaves the whole toolset."""
 
     @abstractmethod
     def tools(self) -> Sequence[Tool]: ...
@@ -104,7 +113,7 @@ class Call:
     tool: Tool
     arguments: Json
     advice: Literal["", "allow", "ask"] = ""
-    """A hook's word on approval. `allow` lifts no deny rule, ask rule or `approval=True`."""
+    """A hook's advice on approval. `allow` lifts no deny rule, ask rule or `approval=True`."""
     _values: Any = field(default=None, init=False, repr=False, compare=False)
 
     @property
@@ -121,19 +130,23 @@ NextCall = Callable[[Context, Call], Awaitable[Outcome]]
 
 
 class Hook:
-    """Override the points that you need. A hook reaches every sub-agent below where it is set.
+    """Code that wraps turns, model requests and tool calls. Override the points that you need.
 
-    When a session resumes, the hooks of each unfinished call are entered again from the top.
+    A hook reaches every sub-agent below where it is set. When a session resumes, the hooks of each
+    unfinished call are entered again from the top.
     """
 
     unattended: bool = False
-    """Nobody is there to answer below it, so each question is declined at once."""
+    """Whether nobody is there to answer below it, so that each question is declined at once."""
     may_hand_over: bool = True
-    """Its `turn` may name the next speaker. Checking for that costs a little in every turn."""
+    """Whether its `turn` may name the next speaker.
+
+    Checking for that costs a little in every turn.
+    """
     extra_tools: Sequence[Tool] = ()
     """Tools for every agent below it. An agent's own tool of the same name comes first."""
     follows_thread: bool = False
-    """It acts on what a conversation has gained, so it stays whoever is handed that."""
+    """Whether it stays through a handover, since it acts on what the conversation has gained."""
 
     async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
         return await proceed(ctx, prompt)
@@ -145,5 +158,5 @@ class Hook:
         return await proceed(ctx, call)
 
     def show_outcome(self, ctx: Context, tool: Tool, outcome: Outcome) -> Outcome:
-        """The last word on an outcome that a model will read, also on one that is an error."""
+        """Make the last change to an outcome that a model will read, even one that is an error."""
         return outcome

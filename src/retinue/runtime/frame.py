@@ -59,15 +59,18 @@ class Frame(Activity, Context[Any]):
         self.speaking: CallRecord = above.speaking if above else record
         """The call of `agent`."""
         self.speakers: Collection[str] = above.speakers if above and above.record is record else ()
-        """Set while a conversation that can be handed over is being held: those who may get it."""
+        """The agents that may be handed the conversation.
+
+        It is set only while one that can be handed over is being held.
+        """
         self.tool: Tool | None = None
         """The tool that was called, as it was before any hook."""
         self.in_flow = False
-        """A flow's own code is running, and so works on a copy of the state."""
+        """Whether a flow's own code is running, and so works on a copy of the state."""
         self.in_body = False
-        """A leaf's body has begun, and cannot be entered again to go on after a pause."""
+        """Whether a leaf's body has begun. It cannot be entered again to go on after a pause."""
         self.is_unknown = False
-        """That body ended without showing whether it took effect."""
+        """Whether that body ended without showing if it took effect."""
         self.supplied: Outcome | None = None
         """What the operator has said of an effect whose outcome was unknown."""
         self.edit: Answer | None = None
@@ -79,7 +82,7 @@ class Frame(Activity, Context[Any]):
         self.in_flight: tuple[object, ...] = ()
         """A token for each of its requests that has no reply yet."""
         self.has_paid = False
-        """The model has been asked for the reply that is being made."""
+        """Whether the model has been asked for the reply that is being made."""
         self.refusal: ModelError | None = None
         """How its last request failed, though a hook may have answered in the model's place."""
         self._model: Model | None = above._model if above else None
@@ -271,12 +274,15 @@ class Frame(Activity, Context[Any]):
         return self.group.is_left or self.record.outcome is not None
 
     def refuse_if_stopped(self) -> None:
-        """Code that has caught its cancellation, or cleans up after it, may start nothing."""
+        """Raise `CancelledError` if the call has been stopped.
+
+        Code that has caught its cancellation, or cleans up after it, may start nothing.
+        """
         if self.is_stopped:
             raise asyncio.CancelledError
 
     def child(self, record: CallRecord) -> Frame:
-        """The context of a call that this one waits for. It must be closed."""
+        """Make the frame of a call that this one waits for. It must be closed."""
         self.refuse_if_stopped()
         return Frame(self.run, self.group, record, self.agent, self)
 
@@ -375,7 +381,11 @@ class Frame(Activity, Context[Any]):
                 return shown, asking.answer
 
     def _request_key(self, kind: RequestKind, key: str) -> str:
-        """Edited arguments are asked about anew, as a new call's would be."""
+        """Return the key under which a request is stored.
+
+        It includes any edit's token, so edited arguments are asked about anew, as a new call's
+        would be.
+        """
         return f"{kind}.{key}.{self.edit.token}" if self.edit else f"{kind}.{key}"
 
     def _activity(self) -> Activity:
@@ -386,12 +396,15 @@ class Frame(Activity, Context[Any]):
 
 
 def frame_of(ctx: Context) -> Frame:
-    """The inside of a context, for the features that are part of the scheduler."""
+    """Return a context as its `Frame`, for the features that are part of the scheduler."""
     return ctx  # type: ignore[return-value]
 
 
 async def gather_all(works: Sequence[Awaitable[Any]]) -> list[Any]:
-    """Side by side. A failure does not cancel the others, which may be in mid-effect."""
+    """Await these concurrently.
+
+    A failure does not cancel the others, which may be in mid-effect.
+    """
     results = await asyncio.gather(*works, return_exceptions=True)
     failures = [result for result in results if isinstance(result, BaseException)]
     if failures:  # A stall is raised only if nothing worse has happened.

@@ -70,7 +70,7 @@ class FunctionTool[**P, R](Tool):
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type) -> Any:
-        """On a method, it becomes a tool of the bound method."""
+        """Bind a decorated method to its instance, giving a tool of the bound method."""
         if instance is None:
             return self
         bound = object.__new__(type(self))
@@ -190,7 +190,10 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def in_thread[R](work: Callable[[], R]) -> asyncio.Future[R]:
-    """A thread of its own, and a daemon: a hung tool holds up neither other calls nor the exit."""
+    """Run a function in a daemon thread of its own.
+
+    A hung tool then holds up neither other calls nor the exit.
+    """
     done: Future[R] = Future()
 
     def target() -> None:

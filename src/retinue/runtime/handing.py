@@ -1,4 +1,4 @@
-"""A turn hook's word on who speaks next."""
+"""Calling a turn hook that may name the next speaker."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from retinue.runtime.names import choices
 async def call_turn_hook(
     wrapper: Callable[..., Any], proceed: NextTurn, ctx: Context, prompt: str
 ) -> Any:
-    """A hook that names the next speaker leaves the answer as it is.
+    """Call a turn hook, and check any next speaker that it names. The answer stays as it is.
 
     It also reaches sub-agents, whose own conversations have no such speaker. There it says nothing.
     """

@@ -8,13 +8,15 @@ from retinue.errors import ConfigError
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The most that one user turn may use, over the whole tree and across resumes."""
+
     requests: int = 500
     """Model requests."""
     tokens: float = inf
-    """Input and output together."""
+    """Input and output tokens together."""
     dollars: float = inf
     seconds: float = inf
-    """Of running, which leaves out pauses."""
+    """Running time, which leaves out pauses."""
     depth: int = 4
     """Levels of sub-agents below the main agent."""
     agents: int = 100
@@ -24,9 +26,9 @@ class Limits:
     transfers: int = 10
     """Times that one conversation changes hands."""
     result_characters: int = 50_000
-    """A model reads a longer result in pages."""
+    """The length of a result above which a model reads it in pages."""
     tool_timeout: float = 600
-    """Seconds, for a tool that sets no timeout of its own."""
+    """The timeout in seconds for a tool that sets none of its own."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -10,7 +10,7 @@ log = logging.getLogger("retinue.failures")
 
 MASK = "[hidden]"
 SHORTEST = 6
-"""A shorter value of a variable is more likely a switch than a secret."""
+"""The least length of a secret. A shorter value of a variable is more likely a switch."""
 _SECRET = r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key|credential|sig|signature|auth)s?"
 _SECRET_VARIABLE = re.compile(
     rf"(?i)(?!(?:OLD)?PWD$|.*_(?:FILE|PATH|DIR|SOCK)$).*{_SECRET}(?:_.*)?"
@@ -34,7 +34,7 @@ def masked(text: str) -> str:
 
 
 def log_failure(message: str, error: BaseException | None = None) -> None:
-    """A warning, with the error's traceback if one is given. Both are masked."""
+    """Log a warning, with the error's traceback if one is given. Both are masked."""
     if log.isEnabledFor(logging.WARNING):
         record = log.makeRecord(log.name, logging.WARNING, "", 0, masked(message), (), None)
         if error:

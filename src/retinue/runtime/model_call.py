@@ -43,7 +43,7 @@ async def ask_model(frame: Frame, request: ModelRequest) -> None:
 
 
 async def ask_aside(frame: Frame, request: ModelRequest) -> Reply:
-    """A request that is not part of the conversation. It counts against the limits all the same."""
+    """Make a request that is not part of the conversation. It still counts against the limits."""
     try:
         return await frame.hooks.model(frame, replace(request, aside=True))
     finally:
@@ -51,7 +51,10 @@ async def ask_aside(frame: Frame, request: ModelRequest) -> Reply:
 
 
 async def call_model(ctx: Context, request: ModelRequest) -> Reply:
-    """The innermost model hook. Every request counts, however many a hook makes."""
+    """Send a request to the model.
+
+    This is the innermost model hook, so every request counts, however many a hook makes.
+    """
     frame = frame_of(ctx)
     run = frame.run
     turn = frame.record.turn
@@ -104,6 +107,8 @@ def _count_rest(frame: Frame) -> None:
 
 
 class _Deltas:
+    """Passes a reply's text, reasoning and retries to the session's listeners as they come."""
+
     __slots__ = ("_id", "_listeners", "_path")
 
     def __init__(self, frame: Frame, shown: bool) -> None:

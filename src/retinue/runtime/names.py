@@ -13,7 +13,10 @@ _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]+")
 
 @lru_cache(maxsize=4096)
 def legal_name(name: str, *, distinct: bool = False) -> str:
-    """A legal name is kept. Another is simplified, with a digest if that loses too much of it."""
+    """Return a form of a tool's name that every provider accepts.
+
+    A legal name is kept. Another is simplified, with a digest if that loses too much of it.
+    """
     if _LEGAL.fullmatch(name):
         return name
     unaccented = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
@@ -26,7 +29,7 @@ def legal_name(name: str, *, distinct: bool = False) -> str:
 
 
 def choices(name: str, known: Iterable[str], most: int = 30) -> str:
-    """For an error about an unknown name: the nearest ones, and what there is."""
+    """Suggest the nearest names and list the known ones, for an error about an unknown name."""
     names = sorted(set(known))
     if not names:
         return "There are none."

@@ -25,7 +25,7 @@ class Replay:
         self._unreached = dict(record.made or {})
         self._difference = ""
         self.wake_key = f"replay {record.path}"
-        """Woken whenever a stored call has been reached, or never will be."""
+        """The key that is woken whenever a stored call has been reached, or never will be."""
 
     def reach(self, position: str, tool: str, arguments: Json) -> CallRecord | None:
         """The call that is stored at a position, or None if it is new. Raises `Diverged`."""
@@ -49,14 +49,17 @@ class Replay:
         return any((call.tool, call.arguments) == (tool, arguments) for call in stored)
 
     def begin_branches(self, position: str, number: int) -> None:
-        """`ctx.parallel` is at this position, and must have a branch for each stored call."""
+        """Check that the `ctx.parallel` at this position has a branch for each stored call."""
         labels = tuple(f"{position}-{n}-" for n in range(1, number + 1))
         for other, call in self._unreached.items():
             if f"{other}-".startswith(f"{position}-") and not other.startswith(labels):
                 self._diverge(f"it no longer calls {_described(call)} at step {other}")
 
     def end_branch(self, label: str, *, has_failed: bool) -> None:
-        """A branch has ended. Unless it failed, it must have reached all its calls."""
+        """Check that a branch which has ended reached all its calls.
+
+        It raises only if the branch has not failed.
+        """
         for position, call in self._unreached.items():
             if position.startswith(label):
                 self._note(f"it made fewer calls, and left out {_described(call)}")
@@ -65,7 +68,7 @@ class Replay:
             self.check()
 
     def check(self) -> None:
-        """Once one branch has taken another course, no other may make a call."""
+        """Raise `Diverged` if any branch has taken another course, so no other makes a call."""
         if self._difference:
             name = self._record.tool
             raise Diverged(

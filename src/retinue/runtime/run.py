@@ -47,7 +47,10 @@ _at_cancel: dict[str, dict[Callable[[], None], str]] = {}
 
 
 def at_cancel(session: str, path: str, end: Callable[[], None]) -> Callable[[], None]:
-    """Have `end` called if the session or a call above `path` is cancelled. Returns the undoing."""
+    """Have `end` called if the session or a call above `path` is cancelled.
+
+    Returns a function that undoes this.
+    """
     _at_cancel.setdefault(session, {})[end] = path
 
     def forget() -> None:
@@ -75,7 +78,7 @@ class CallGroup:
         self.busy = 1
         """How many of its calls can go on."""
         self.is_left = False
-        """It is being cancelled, so its clean-up code may start and store nothing."""
+        """Whether it is being cancelled, so that its clean-up code may start and store nothing."""
 
     def leave(self) -> None:
         self.is_left = True
@@ -117,7 +120,10 @@ class Activity:
 
 
 class Stalled(CallFailed):
-    """A call stopped for a cause that may pass. It stays open, as do the calls above it."""
+    """Raised when a call stops for a cause that may pass.
+
+    It stays open, as do the calls above it.
+    """
 
     def __init__(self, outcome: Outcome, cause: str) -> None:
         super().__init__(outcome.text, outcome.status)
@@ -126,7 +132,7 @@ class Stalled(CallFailed):
 
 
 class Run:
-    """One holding of a session's lease."""
+    """What a session's calls share during one holding of its lease."""
 
     def __init__(self, setup: Setup, lease: Lease, history: History) -> None:
         self.setup = setup
@@ -148,7 +154,7 @@ class Run:
         self.untaken: set[str] = set()
         """The requests whose answers have come, and have not yet reached their calls."""
         self.identities: dict[tuple[CallRecord, object, int], set[str]] = {}
-        """What `twins` has worked out about earlier calls."""
+        """A cache of the identities that `twins` has worked out for earlier calls."""
         self.stopped: list[asyncio.Task[None]] = []
         self.failure: BaseException | None = None
         self._state: State | None = None
@@ -270,12 +276,12 @@ class Run:
         self._sleepers.setdefault(key, []).append(wake)
 
     def wake(self, key: str) -> None:
-        """A request was answered, or a call finished."""
+        """Wake whatever waits on a key, as when a request is answered or a call finishes."""
         for wake in self._sleepers.pop(key, ()):
             wake()
 
     def changed(self) -> asyncio.Future[None]:
-        """For the driver: done when there may be something for it to do."""
+        """Return a future that is done when the driver may have something to do."""
         self._change = asyncio.get_running_loop().create_future()
         return self._change
 

@@ -122,7 +122,7 @@ def _may_resume(frame: Frame, error: BaseException) -> bool:
 
 
 def holds_requests(frame: Frame) -> bool:
-    """Whether to end the call would use up a request that nobody has denied."""
+    """Whether ending the call would use up a request that nobody has denied."""
     return bool(frame.run.history.pending_in(frame.record) or _untaken_in(frame))
 
 

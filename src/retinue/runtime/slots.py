@@ -43,7 +43,7 @@ class Slot[T]:
         return cast(T, self._shape.load(stored))
 
     def keys(self, ctx: Context) -> list[str]:
-        """Those that have a value, in the order in which they first got one."""
+        """The keys that have a value, in the order in which they first got one."""
         return list(self._stored(ctx))
 
     def set(self, ctx: Context, value: T, key: str = "") -> None:
@@ -54,7 +54,7 @@ class Slot[T]:
             frame.set_slot(self.name, well_formed(key), self._as_json(value), self._scope)
 
     def at(self, key: str = "") -> tuple[str, str]:
-        """Names one of its values, for a tool's `requires`."""
+        """Return a reference to one of its values, for a tool's `requires`."""
         return self.name, key
 
     def _stored(self, ctx: Context) -> dict[str, Any]:
@@ -65,7 +65,10 @@ class Slot[T]:
         return holder.slots.get(self.name, {})
 
     def _as_json(self, value: T) -> Any:
-        """Checked now, since a value that does not fit could never be read back."""
+        """Validate a value and convert it to JSON data.
+
+        It is checked now, since a value that does not fit could never be read back.
+        """
         if self._is_plain and type(value) is self._kind:
             return value
         from retinue.runtime.shapes.schema import to_json

@@ -1,4 +1,4 @@
-"""Several turns can be open on the main thread, and one at a time may add to it."""
+"""Sharing the main thread among open turns, of which one at a time may add to it."""
 
 from retinue.events import CallDeferred
 from retinue.runtime.frame import Frame
@@ -39,7 +39,10 @@ def pass_thread(run: Run) -> None:
 
 
 def free_thread(run: Run) -> None:
-    """Set its speaker aside. That turn stays open, and its waiting calls become tasks."""
+    """Take the main thread from its speaker.
+
+    That turn stays open, and its waiting calls become tasks.
+    """
     history = run.history
     turn = run.speaker
     run.speaker = None
@@ -68,7 +71,7 @@ def _placeholder(run: Run, call: CallRecord, task_id: str) -> str:
 
 
 def what_it_needs(run: Run, task: CallRecord, subject: str = "") -> str:
-    """For a model: what an unfinished call waits for, and what to do about it."""
+    """Describe for a model what an unfinished call waits for, and what to do about it."""
     requests = run.history.pending_in(task)
     wanted = ", and to ".join(dict.fromkeys(_NEEDS[one.kind].format(one.tool) for one in requests))
     subject = subject or f"Task {task.task_id}"

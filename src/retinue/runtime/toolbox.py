@@ -22,7 +22,10 @@ Need = tuple[str, str]
 
 
 class Unusable(Tool):
-    """Stands in when a call cannot be made, so that it passes the same guards as any other."""
+    """A stand-in for a tool that cannot be called.
+
+    With it, the call passes the same guards as any other.
+    """
 
     kind = "read"
 
@@ -68,7 +71,7 @@ class Toolbox:
         self.digest = crc32(encode(self.specs))
 
     def given(self, slots: Mapping[str, Collection[str]], extra: tuple[Tool, ...]) -> Toolbox:
-        """With the tools of hooks, and with those that a conversation's slots reveal."""
+        """Return this toolbox plus hooks' tools, and those that a conversation's slots reveal."""
         box = self._variants.get(extra) or self._variant(extra, extra, ())
         if not slots:
             return box

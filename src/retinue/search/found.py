@@ -3,4 +3,4 @@
 from retinue.runtime.slots import Slot
 
 FOUND = Slot("tool", str)
-"""By a tool's name: the path of the search that found it."""
+"""The path of the search that found each tool, by the tool's name."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from retinue.search.stop_words import STOP_WORDS
 
 WEIGHTS = (8, 5, 2, 1)
-"""Of a word in each field of a `Document`."""
+"""The weight of a word in each field of a `Document`."""
 SHARE_OF_WORDS = 0.3
 """What the best match by words adds to a similarity of meaning, which is at most 1."""
 MAX_TERMS = 64
@@ -19,6 +19,8 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]{2,}")
 
 
 class Document(NamedTuple):
+    """The searchable text of one skill, agent or tool."""
+
     name: str
     description: str
     headings: str
@@ -26,6 +28,8 @@ class Document(NamedTuple):
 
 
 class Index:
+    """An in-memory search index of documents, by words and optionally by meaning."""
+
     def __init__(self, documents: Iterable[Document], semantic: bool = False) -> None:
         self._documents = list(documents)
         self._semantic = semantic
@@ -89,7 +93,7 @@ def _plain(markdown: str) -> str:
 
 
 def _spaced(text: str) -> str:
-    """Chinese, Japanese and Korean are indexed as pairs of characters."""
+    """Split Chinese, Japanese and Korean into pairs of characters, as which they are indexed."""
     if text.isascii():
         return text
     return _UNSPACED.sub(

@@ -7,16 +7,21 @@ from html import escape
 from msgspec.json import encode
 
 BUDGET = 5500
-"""Characters. With the wording and the tools, a request grows by under 8,000."""
+"""The most characters in a listing.
+
+With the wording and the tools, a request grows by under 8,000.
+"""
 LONGEST, SHORT = 1536, 160
 _MARKUP = 30
 
 
 @dataclass(frozen=True)
 class Listing:
+    """Names with their descriptions, fitted to the budget."""
+
     entries: dict[str, str]
     partial: bool
-    """Entries were left out or shortened to fit."""
+    """Whether entries were left out or shortened to fit."""
 
     def as_xml(self, outer: str, inner: str) -> str:
         lines = [

@@ -45,7 +45,7 @@ def _encoder() -> tuple[Any, Any]:
 
 
 def embed(texts: Sequence[str]) -> Any:
-    """Unit vectors: the mean over each text's tokens."""
+    """Return a unit vector for each text: the mean over its tokens."""
     tokenizer, model = _encoder()
     encoded = tokenizer.encode_batch(
         list(texts), padding=Padding(), truncation=Truncation(MAX_TOKENS)

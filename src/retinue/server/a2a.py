@@ -41,7 +41,10 @@ _ENDED = {
 
 
 def a2a_routes(site: Site, url: str) -> list[Route]:
-    """They have no guard of their own. `url` is where clients reach the server."""
+    """Return the A2A routes, which have no guard of their own.
+
+    `url` is where clients reach the server.
+    """
     agent = site.new().agent
     handler = _Handler(site, agent.name)
     card = types.AgentCard(
@@ -76,6 +79,8 @@ def a2a_routes(site: Site, url: str) -> list[Route]:
 
 
 class _Handler(RequestHandler):
+    """Answers A2A requests from a site's sessions."""
+
     def __init__(self, site: Site, agent: str) -> None:
         self._site = site
         self._store = site.host.store
@@ -224,7 +229,10 @@ class _Handler(RequestHandler):
         return history
 
     async def _is_queued(self, session: str) -> bool:
-        """On a pool, a message can be stored before any worker has begun its turn."""
+        """Whether a session has unfinished work on a pool.
+
+        There a message can be stored before any worker has begun its turn.
+        """
         with suppress(UnknownSession):
             info = await self._store.info(session, owner=OWNER)
             waits = bool(self._site.project.cluster) and info.status in UNFINISHED

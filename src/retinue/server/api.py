@@ -96,7 +96,10 @@ def _keep_escapes(app: ASGIApp) -> ASGIApp:
 
 
 def api(site: Site) -> FastAPI:
-    """Mounted in another app, its lifespan does not run, so enter `site.host` in that app's."""
+    """Build the app of the HTTP API.
+
+    Mounted in another app, its lifespan does not run, so enter `site.host` in that app's.
+    """
     app = FastAPI(title="retinue", version=__version__, docs_url=None, redoc_url=None)
     app.router.lifespan_context = site.lifespan
     app.add_middleware(_keep_escapes)

@@ -38,7 +38,10 @@ _HEADERS = [
 
 
 def token_from(variable: str, label: str) -> str:
-    """It leaves the environment, so no child process gets it. A new one is printed."""
+    """Take a token from a variable, or else make one and print it.
+
+    The variable leaves the environment, so no child process gets it.
+    """
     if not (token := os.environ.pop(variable, "").strip()):
         log.warning(f"{label}: {(token := secrets.token_urlsafe(24))}")
     return token
@@ -47,7 +50,10 @@ def token_from(variable: str, label: str) -> str:
 def guarded(
     app: ASGIApp, url: str, token: str, lesser: Mapping[str, str | None] | None = None
 ) -> ASGIApp:
-    """`lesser` maps a path to another token that opens it, or to None if it needs none."""
+    """Wrap an app with checks of the host, the origin, the bearer token and the body's size.
+
+    `lesser` maps a path to another token that opens it, or to None if it needs none.
+    """
     limited = RequestBodyLimitMiddleware(app, max_body_size=MAX_BODY)
     own = urlsplit(url)
 

@@ -23,7 +23,7 @@ with needs("mcp"):
 
 OWNER = "mcp"
 STATELESS = "2026-07-28"
-"""From this version a server cannot call back, and instead returns its question."""
+"""The protocol version from which a server cannot call back, and instead returns its question."""
 PARAMETERS = {
     "type": "object",
     "properties": {
@@ -35,6 +35,8 @@ PARAMETERS = {
 
 
 class McpService:
+    """An MCP server that offers each of a project's agents and skills as a tool."""
+
     def __init__(self, project: Project, store: Store, model: str | None = None) -> None:
         self._project = project
         self._store = store
@@ -124,7 +126,7 @@ class McpService:
 
 
 def _shows_forms(capabilities: types.ClientCapabilities | None) -> bool:
-    """Naming no mode means forms."""
+    """Whether a client can show forms. Naming no mode of elicitation means forms."""
     modes = capabilities.elicitation if capabilities else None
     return modes is not None and (modes.form is not None or modes.url is None)
 
@@ -134,7 +136,10 @@ def _told(text: str, failed: bool) -> types.CallToolResult:
 
 
 def _form(request: Request) -> Json:
-    """An approval has a field to tick, so a client that accepts every form approves nothing."""
+    """Build the form that puts a request to the client's user.
+
+    An approval has a field to tick, so a client that accepts every form approves nothing.
+    """
     call = f"{request.tool} {as_text(request.arguments)}"
     message, field = {
         "question": (request.message, {"answer": {"type": "string"}}),
@@ -160,7 +165,7 @@ def _settle(session: Session[Any], request: str, reply: Any) -> Awaitable[Result
 async def _watched(
     context: Any, session: Session[Any], action: Awaitable[Result[Any]]
 ) -> Result[Any]:
-    """Each call is reported as progress. If the client cancels, so is the turn."""
+    """Run an action, and report each call as progress. If the client cancels, so is the turn."""
     work = asyncio.ensure_future(action)
 
     async def report() -> None:

@@ -19,6 +19,8 @@ from retinue.session.store import Location, Store
 
 
 class Site:
+    """A project with the host that runs its sessions, as a server uses them."""
+
     def __init__(
         self,
         project: Project,

@@ -14,9 +14,10 @@ from retinue.session.store import Store
 
 
 async def copy_session(session: str, source: Store, target: Store) -> bool:
-    """An unfinished one goes on in the target, and is then cancelled in the source.
+    """Copy a session to another store.
 
-    Returns False if the target already has it, so it is safe to repeat.
+    An unfinished one goes on in the target, and is then cancelled in the source. Returns False if
+    the target already has it, so it is safe to repeat.
     """
     reader = source.reader(session)
     history = await reader.open()
@@ -58,7 +59,11 @@ def _status(lease: Lease, history: History) -> StoredStatus:
 
 
 def _continues(copy: list[Event], original: list[Event], history: History) -> bool:
-    """A source that was cancelled after an earlier copy ends differently, in the same turn."""
+    """Whether a copy starts with the original's events.
+
+    A source that was cancelled after an earlier copy ends differently, in the same turn, so then
+    only the starts of turns are compared.
+    """
     kind = TurnStarted if history.status == "cancelled" else Event
     theirs, ours = ([e for e in events if isinstance(e, kind)] for events in (copy, original))
     return theirs[: len(ours)] == ours

@@ -15,7 +15,10 @@ from retinue.session.store import Label, Store
 POLL = 0.25
 """Seconds between a reader's looks for what other processes have stored."""
 BACKLOG = 1000
-"""Events that wait for one reader. Past that it misses deltas, and reads on from the store."""
+"""The most events that wait for one reader.
+
+Past that it misses deltas, and reads on from the store.
+"""
 
 
 @dataclass
@@ -23,7 +26,10 @@ class _Relayed:
     """A session that this process is running."""
 
     relays: list[object] = field(default_factory=list)
-    """One for each action. They all see the same events, so only the first passes them on."""
+    """A token for each action being relayed.
+
+    They all see the same events, so only the first passes them on.
+    """
     writing: dict[str, list[TextDelta]] = field(default_factory=dict)
     """By path: the text so far of a reply that is being written."""
 
@@ -40,7 +46,7 @@ class Feed:
         return session in self._relayed
 
     async def relay(self, session: Session[Any], action: Awaitable[Any]) -> AsyncGenerator[Event]:
-        """As `session.stream(action)`, but the session's readers get each event at once too."""
+        """Yield the events of `session.stream(action)`, and pass each to the session's readers."""
         relayed = self._relayed.setdefault(session.id, _Relayed())
         relayed.relays.append(own := object())
         try:

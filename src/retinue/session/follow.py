@@ -12,16 +12,22 @@ from retinue.runtime.run import Listener
 POLL = 0.05
 """Seconds between looks at a journal that gives no notice of a change."""
 RECHECK = 1.0
-"""And at one that does, since a notice can be lost, and a death gives none."""
+"""Seconds between looks at a journal that gives notices.
+
+A notice can be lost, and a process that dies gives none.
+"""
 
 
 class Follower:
-    """One for each `Session`, whose operations may follow side by side."""
+    """Passes another holder's events and deltas to listeners, in order and once each.
+
+    Each `Session` has one, since its operations may follow side by side.
+    """
 
     def __init__(self, listeners: list[Listener]) -> None:
         self._listeners = listeners
         self.told = 0
-        """The listeners have heard the events up to this one."""
+        """The number of the last event that the listeners have heard."""
         self._watching: list[asyncio.Event] = []
         self._heard: list[Event] = []
         self._text: dict[str, list[str]] = {}
@@ -55,12 +61,15 @@ class Follower:
                 self._replied = {}
 
     def start_after(self, cursor: int, backlog: list[Event]) -> None:
-        """For a reader that was given the stored events above a cursor as they are."""
+        """Start after a cursor and a backlog of events, which the reader is given as they are."""
         self.told = backlog[-1].seq if backlog else cursor
         self._replied = {e.path: e.time for e in backlog if isinstance(e, ModelReplied)}
 
     def take_deltas(self) -> list[Event]:
-        """Call it before reading the journal, which then holds all that came before them."""
+        """Return and clear the deltas heard so far.
+
+        Call it before reading the journal, which then holds all that came before them.
+        """
         heard = self._heard
         self._heard = []
         return heard
@@ -82,7 +91,10 @@ class Follower:
         return delta.time <= self._replied.get(delta.path, 0)
 
     def _finish_text(self, event: ModelReplied) -> None:
-        """A reply can be read before its last deltas come, and SQLite carries none."""
+        """Send the rest of a reply's text as one delta.
+
+        A reply can be read before its last deltas come, and SQLite carries none.
+        """
         self._replied[event.path] = event.time
         seen = "".join(self._text.pop(event.path, ()))
         whole = event.reply.text

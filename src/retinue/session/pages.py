@@ -19,7 +19,7 @@ class Page:
     earlier: int
     """How many turns come before them."""
     events: list[Event]
-    """Those of these turns. They name their blobs, and do not hold them."""
+    """The events of these turns. They name their blobs, and do not hold them."""
 
 
 async def read_page(reader: Reader, before: int | None = None, turns: int = TURNS) -> Page:

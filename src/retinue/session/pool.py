@@ -23,7 +23,7 @@ log = logging.getLogger("retinue")
 
 WORKFLOW, SIGNAL = "retinue.session", "wake"
 TASK_TIMEOUT = timedelta(seconds=4)
-"""A frozen worker may have been given a workflow's task, which then waits this long."""
+"""The timeout of a workflow's task, which waits this long if a frozen worker was given it."""
 PATIENCE = 5.0
 """Seconds that a call to Temporal may take."""
 
@@ -34,11 +34,11 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
     """A pool of workers. Temporal's own variables give the TLS settings and the API key."""
 
     queue: Annotated[str, Meta(min_length=1)]
-    """Names one team's workers. Another team, or another store, needs another name."""
+    """The task queue of one team's workers. Another team, or another store, needs another name."""
     address: str | None = None
-    """The default is `$TEMPORAL_ADDRESS`, else `localhost:7233`."""
+    """Temporal's address. The default is `$TEMPORAL_ADDRESS`, else `localhost:7233`."""
     namespace: str | None = None
-    """The default is `$TEMPORAL_NAMESPACE`, else `default`."""
+    """Temporal's namespace. The default is `$TEMPORAL_NAMESPACE`, else `default`."""
 
     def journal(self, store: Store) -> PostgresJournal:
         with needs("cluster"):
@@ -53,7 +53,7 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
         return store.journal
 
     async def connect(self) -> Client:
-        """Raises `ConnectionError`."""
+        """Return the shared Temporal client, connecting on first use. Raises `ConnectionError`."""
         from temporalio.client import Client
         from temporalio.envconfig import ClientConfig
 
@@ -72,7 +72,10 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
     async def submit(
         self, store: Store, session: str, profile: Profile, after: Cursor, post: Command | None
     ) -> None:
-        """The journal comes first, so a wake-up that fails loses nothing."""
+        """Store a post for the pool, and wake the session's workflow.
+
+        The journal comes first, so a wake-up that fails loses nothing.
+        """
         await self.journal(store).submit(session, profile, after, post, self.queue)
         try:
             await self.wake(session)

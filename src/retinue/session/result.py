@@ -16,6 +16,8 @@ from retinue.runtime.history.records import CallRecord
 
 
 class Denial(Struct, frozen=True):
+    """A call that was denied, or a question that nobody could be asked, with the reason."""
+
     agent: str
     tool: str
     arguments: Json
@@ -33,7 +35,7 @@ class Result[Output = str]:
     stopped gives its partial text."""
     pending: list[Request] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
-    """Over the whole tree, for this turn, across its resumes."""
+    """The usage of the whole tree in this turn, across its resumes."""
     usage_by_agent: dict[str, Usage] = field(default_factory=dict)
     denied: list[Denial] = field(default_factory=list)
     error: str = ""
@@ -45,7 +47,7 @@ class Result[Output = str]:
 
     @property
     def cost(self) -> float | None:
-        """In dollars, at list prices. None if the price of any model is unknown."""
+        """The turn's cost in dollars, at list prices. None if the price of any model is unknown."""
         return total(list(self.cost_by_agent.values()))
 
     @property
@@ -148,5 +150,8 @@ def result_while_queued(session: str, history: History) -> Result[Any]:
 
 
 def pending_of(history: History) -> list[Request]:
-    """Copies, since the usual way to edit a call is to change its request's arguments."""
+    """Return copies of the open requests.
+
+    The usual way to edit a call is to change its request's arguments.
+    """
     return [replace(one, arguments=json_copy(one.arguments)) for one in history.pending.values()]

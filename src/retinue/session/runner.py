@@ -43,7 +43,7 @@ class Runner:
         self._history: History | None = None
         """The fold so far. An operation takes it while it runs, so none is ever shared."""
         self._is_new = is_new
-        """Its id has just been made up, so there is nothing to read before the first message."""
+        """Whether the id was just made up, so there is nothing to read before the first message."""
         self.driver: Driver | None = None
         self.suspends = 0
 
@@ -57,7 +57,7 @@ class Runner:
             await self.read()
 
     async def advance(self, post: Command | None, cluster: Cluster | None) -> History:
-        """Return when the session is at rest, or this process has been suspended."""
+        """Act on a post, and return once the session is at rest or this process is suspended."""
         history = History()
         suspends = self.suspends
         is_new = self._is_new
@@ -89,7 +89,7 @@ class Runner:
                 self._profile.origin["chosen_model"] = name
 
     async def work(self) -> None:
-        """For a host or a worker: do in this process whatever is left to do, and nothing new."""
+        """Do in this process whatever is left to do, and nothing new. Hosts and workers call it."""
         suspends = self.suspends
         if (await self.read()).open_turns:
             self.check_model()  # A worker that lacks a key must not end a turn half done.
@@ -168,7 +168,10 @@ class Runner:
                 await change()
 
     async def _submit(self, cluster: Cluster, history: History, post: Command) -> list[Event]:
-        """Returns the events that were read on the way, and that nobody has heard yet."""
+        """Hand a post to the pool.
+
+        Returns the events that were read on the way, and that nobody has heard yet.
+        """
         if isinstance(post, Cancel):  # It needs no worker, unless one holds the session.
             lease, events = await self._acquire(history, post, post)
             self._retell(events, [])
@@ -218,7 +221,10 @@ class Runner:
             self._follower.tell(events, deltas)
 
     async def _check_key(self, history: History, sent: Send, waiting: Sequence[Command]) -> None:
-        """The first message with a key counts. Another that differs from it would be lost."""
+        """Raise `KeyReused` if the message differs from the first one with its key.
+
+        Only the first counts, so this one would be lost.
+        """
         turn = await self.reader.turn(history, sent.token)
         first = turn.turn.message if turn else history.queue.get(sent.token)
         rivals = (post for post in waiting if isinstance(post, Send) and post.token == sent.token)

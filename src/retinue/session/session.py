@@ -223,7 +223,10 @@ class Session[Output = str]:
         return await self._advance(answer, history.calls[request.path].root.turn.message.token)
 
     async def _advance(self, post: Command, token: str = "") -> Result[Output]:
-        """`token` names the turn whose result is wanted, if that is not the latest."""
+        """Act on a post, and return a turn's result.
+
+        `token` names the turn, if that is not the latest.
+        """
         history = await self._runner.advance(post, self.cluster)
         turn = await self._runner.reader.turn(history, token) if token else history.latest
         if token and turn is None:
@@ -238,7 +241,7 @@ class Session[Output = str]:
 
 
 def runner_of(session: Session[Any]) -> Runner:
-    """The inside of a session, for hosts and workers."""
+    """Return a session's `Runner`, for hosts and workers."""
     return session._runner
 
 
@@ -251,7 +254,10 @@ def _attachments(media: Sequence[Media]) -> tuple[Media, ...]:
 
 
 def _text(value: Any) -> str:
-    """What an operator says is stored as text. A number or a map is spelt as JSON."""
+    """Convert what an operator says to the text that is stored.
+
+    A number or a map is spelt as JSON.
+    """
     return well_formed(
         value if isinstance(value, str) else as_text(_plain({"": value}, "text")[""])
     )

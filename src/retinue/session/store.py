@@ -29,7 +29,10 @@ STOPPING = 5.0
 
 
 def label_text(label: Label | None, what: str) -> str | None:
-    """Raises `ConfigError` for a value whose text might differ the next time."""
+    """Convert an owner or a key to text.
+
+    Raises `ConfigError` for a value whose text might differ the next time.
+    """
     if label is None:
         return None
     if isinstance(label, Label) and not isinstance(label, bool):
@@ -40,7 +43,7 @@ def label_text(label: Label | None, what: str) -> str | None:
 
 
 class Store:
-    """A SQLite file, a `postgresql://` URL or `":memory:"`.
+    """Where sessions are kept: a SQLite file, a `postgresql://` URL or `":memory:"`.
 
     The default is `$RETINUE_STORE`, else the user's own file.
     Where a method is given an `owner`, another owner's session raises `UnknownSession`.
@@ -56,7 +59,7 @@ class Store:
     async def sessions(
         self, *, owner: Label | None = None, status: StoredStatus | None = None, limit: int = 100
     ) -> list[SessionInfo]:
-        """The most recently changed first."""
+        """List sessions, the most recently changed first."""
         return await self.journal.sessions(label_text(owner, "owner"), status, limit)
 
     async def info(self, session: str, *, owner: Label | None = None) -> SessionInfo:
@@ -72,7 +75,7 @@ class Store:
         return list((await self.reader(session, owner).open()).pending.values())
 
     def reader(self, session: str, owner: Label | None = None) -> Reader:
-        """For retinue's own views of a session."""
+        """Return a `Reader` of a session, for retinue's own views of it."""
         return Reader(self.journal, session, label_text(owner, "owner"))
 
     async def delete(self, session: str, *, owner: Label | None = None) -> None:

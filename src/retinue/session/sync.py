@@ -26,7 +26,10 @@ def run[Output](agent: Agent[Output], prompt: str, **options: Any) -> Result[Out
 
 
 def wait_for[T](work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Where this thread already runs an event loop, as in a notebook, use another thread's."""
+    """Run a coroutine to its end.
+
+    If this thread already runs an event loop, as in a notebook, it uses another thread.
+    """
     if asyncio._get_running_loop() is None:
         return asyncio.run(work())
     thread = ThreadPoolExecutor(1)

@@ -3,4 +3,4 @@
 from retinue.runtime.slots import Slot
 
 ACTIVE = Slot("skill", str)
-"""By a skill's name: the path of the call that first activated it."""
+"""The path of the call that first activated each skill, by the skill's name."""

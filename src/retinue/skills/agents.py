@@ -25,7 +25,7 @@ FORK_INSTRUCTIONS = "Carry out the task that you are given, then report the resu
 
 
 def model_of(definition: Definition) -> str | None:
-    """Of a list of choices, the first."""
+    """Return the model that a file names, or the first of a list. None if it is ignored."""
     if definition.model_ignored:
         return None
     return definition.model[0] if isinstance(definition.model, list) else definition.model
@@ -37,13 +37,16 @@ def max_turns_of(definition: Definition) -> int | None:
 
 
 def warn_of_project_keys(definition: Definition, *keys: str) -> None:
-    """Of header keys that need a project's trust or its agents, where there is no project."""
+    """Warn, where there is no project, of header keys that need one's trust or its agents."""
     for key in filter(definition.fields.get, keys):
         log.warning(f"{definition.path}: `{key}` is ignored, as it works only in a project folder.")
 
 
 def typed_fields(definition: Definition, key: str) -> dict[str, Any] | None:
-    """Other products use `inputs` and `output` for prose, which is no schema and is passed over."""
+    """Return a header's `inputs` or `output` as a map of names to types, if it is one.
+
+    Other products use these keys for prose, which is no schema and is passed over.
+    """
     value = definition.fields.get(key)
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         value = {name: spec for item in value for name, spec in _named(item).items()}
@@ -56,7 +59,7 @@ def typed_fields(definition: Definition, key: str) -> dict[str, Any] | None:
 
 
 def _named(item: dict[str, Any]) -> dict[str, Any]:
-    """`- name: price` with its `type` beside it, or `- price: number`."""
+    """Read one listed field: `- name: price` with its `type` beside it, or `- price: number`."""
     if "name" in item and len(item) > 1:
         return {str(item["name"]): {key: value for key, value in item.items() if key != "name"}}
     return item
@@ -111,7 +114,10 @@ def fork_of(definition: Definition, tools: Iterable[ToolLike], hooks: Sequence[H
 
 
 def mode_of(definition: Definition) -> Mode | None:
-    """A mode that we do not know is taken as the default, which widens nothing."""
+    """Return the permission mode that a header sets, if any.
+
+    A mode that we do not know is taken as the default, which widens nothing.
+    """
     if definition.text("sandbox_mode") == "read-only":
         return "plan"
     if mode := definition.text("permissionMode"):
@@ -120,7 +126,7 @@ def mode_of(definition: Definition) -> Mode | None:
 
 
 def denials_of(definition: Definition, mode: Mode | None = None) -> Permissions:
-    """Its `disallowedTools`."""
+    """Return a header's `disallowedTools` as deny rules."""
     rules = Permissions(mode=mode)
     for entry in definition.denied_tools:
         name = split_rule(entry)[0]

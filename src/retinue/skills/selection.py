@@ -31,12 +31,14 @@ def pool_of(tools: Iterable[ToolLike]) -> dict[str, Member]:
 
 
 def delegates(member: Member) -> bool:
-    """Such a tool is given only to an agent that names it."""
+    """Whether a tool delegates to agents. Such a tool is given only to an agent that names it."""
     return member.name == "Task" or (isinstance(member, Agent))
 
 
 @dataclass
 class Selection:
+    """The tools that a file's list gives, and the entries that named nothing."""
+
     tools: list[Member] = field(default_factory=list)
     unresolved: list[str] = field(default_factory=list)
 
@@ -44,7 +46,10 @@ class Selection:
 def select(
     definition: Definition, pool: Pool, find_agent: Callable[[str], Tool | None] = lambda _: None
 ) -> Selection:
-    """A name is a tool first, then what `find_agent` gives, then another product's name."""
+    """Resolve a file's tool list against a pool.
+
+    A name is a tool first, then what `find_agent` gives, then another product's name.
+    """
 
     def resolve(name: str) -> list[Member]:
         if name in pool:
@@ -94,7 +99,10 @@ def matching(name: str, pool: Mapping[str, object], *, widely: bool = False) -> 
 
 
 def words_of(entry: str, resolve: Callable[[str], object]) -> list[str]:
-    """In `Read, Write Edit` a comma was forgotten; in `Shed Docs` none was."""
+    """Split an entry at its spaces if each word names a tool.
+
+    In `Read, Write Edit` a comma was forgotten; in `Shed Docs` none was.
+    """
     words = split_outside_parentheses(entry, " ")
     if len(words) < 2 or (resolve(split_rule(entry)[0]) and "(" not in entry):
         return [entry]
@@ -102,7 +110,7 @@ def words_of(entry: str, resolve: Callable[[str], object]) -> list[str]:
 
 
 def _without_search(member: Member) -> Member:
-    """A tool that a list names need not be found by search first."""
+    """Return a tool that need not be found by search first, since a list has named it."""
     if isinstance(member, Tool) and member.requires == {FOUND.at(member.name)}:
         member = copy(member)
         member.requires = frozenset()

@@ -92,7 +92,10 @@ class Skill:
 
     @property
     def instructions(self) -> str:
-        """Read from the file each time, so that thousands of skills hold no bodies."""
+        """The skill's text.
+
+        It is read from the file each time, so that thousands of skills hold no bodies.
+        """
         return read_body(self.definition) if self.definition.path else self._instructions
 
     @property
@@ -127,7 +130,7 @@ class Skill:
         return wrapped("skill", f'name="{escape(self.name)}"{folder}', text)
 
     def resources(self) -> list[str]:
-        """The first hundred and one, nearest the top first."""
+        """List its files' relative paths: the first hundred and one, nearest the top first."""
         if self.folder is None:
             return list(self._resources)
         found: list[str] = []
@@ -154,7 +157,10 @@ class Skill:
         return data.decode("utf-8-sig", "replace")
 
     def resource_file(self, relative_path: str) -> str | None:
-        """With its links resolved. None for a resource that was given as text."""
+        """Return a resource's path, with its links resolved.
+
+        None for one that was given as text.
+        """
         if relative_path in self._resources:
             return None
         if self.folder is not None and "\0" not in relative_path:

@@ -18,7 +18,10 @@ SNIPPET = re.compile(r"(?<!\S)!`([^`\n]+)`|^```!\n(.*?)\n```$", re.DOTALL | re.M
 
 
 async def render(ctx: Context, body: str, definition: Definition, arguments: str | None) -> str:
-    """Snippets are found first, so that no argument or output can add one. Each is a Bash call."""
+    """Fill in a skill's placeholders, and replace its snippets by their output.
+
+    Snippets are found first, so that no argument or output can add one. Each is a Bash call.
+    """
     variables = variables_of(definition, session=ctx.session)
     bash = Conversation(ctx).tools.get("Bash")
     body = body.replace("\0", "")

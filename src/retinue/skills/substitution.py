@@ -35,8 +35,9 @@ def substitute(
     *,
     shell: bool = False,
 ) -> str:
-    """One pass, so that nothing in an argument is itself replaced. Positions count from 0.
+    """Replace the placeholders in a body by arguments and variables.
 
+    It takes one pass, so that nothing in an argument is itself replaced. Positions count from 0.
     For the `shell`, each argument is quoted, and none is appended.
     """
     names = definition.fields.get("arguments")

@@ -101,7 +101,7 @@ class Skills(Toolset):
         return self._skills[name]
 
     def only(self, *names: str) -> Self:
-        """A subset. An unknown name raises, listing the nearest."""
+        """Return the subset with these names. An unknown name raises, listing the nearest."""
         return self._holding([self[name] for name in names])
 
     def attach(self, name: str, *tools: ToolLike) -> Self:
@@ -281,7 +281,7 @@ class Skills(Toolset):
 
 
 class _Reader(FunctionTool[..., str], DeclaresAccess):
-    """A skill's file is judged as Read would judge it."""
+    """The tool that reads a skill's files, each of which is judged as Read would judge it."""
 
     def __init__(
         self, read: Callable[..., str], access: Callable[[Context, str, str], Access | None]
@@ -313,7 +313,10 @@ class _Disallowed(Hook):
 
 
 class _SlashCommands(Hook):
-    """`/name arguments` as the user's message. Nothing that a model writes is a command."""
+    """Activates a skill when the user's message is `/name arguments`.
+
+    Nothing that a model writes is a command.
+    """
 
     def __init__(self, skills: Skills) -> None:
         self._skills = skills
@@ -337,7 +340,10 @@ class _SlashCommands(Hook):
         return await proceed(ctx, f"{prompt.strip()}\n\n{text}")
 
     def _find(self, typed: str) -> Skill | None:
-        """By its name; else by its folder's name, or without its plugin's, if only one has that."""
+        """Find a skill by its name.
+
+        Else it goes by its folder's name, or its name without its plugin's, if only one has that.
+        """
         if typed in self._skills:
             return self._skills[typed]
         matches = [

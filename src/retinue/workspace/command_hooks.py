@@ -31,10 +31,12 @@ log = logging.getLogger("retinue")
 EVENTS = ("PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop", "SubagentStop")
 MAX_TEXT, MAX_STOPS = 10_000, 8
 STOPS = Slot("stops", int, "turn")
-"""By an agent's path: how often a hook has kept it from stopping."""
+"""How often a hook has kept an agent from stopping, by the agent's path."""
 
 
 class _Handler(Struct):
+    """One entry of a group's `hooks`: a command and its timeout."""
+
     type: str = "command"
     command: str = ""
     args: list[str] | None = None
@@ -42,6 +44,8 @@ class _Handler(Struct):
 
 
 class _Group(Struct):
+    """Handlers, with the pattern for the names that they apply to."""
+
     hooks: list[_Handler]
     matcher: str | None = None
 

@@ -25,7 +25,10 @@ def git(folder: str, *words: str) -> str:
 
 
 def refuse_filters(folder: str) -> None:
-    """A filter is a program that status and checkout would run."""
+    """Raise `ToolError` if a repository defines filters.
+
+    A filter is a program that status and checkout would run.
+    """
     lines = git(folder, "config", "--show-scope", "--name-only", "--list").splitlines()
     if any(line.startswith(("local\tfilter.", "worktree\tfilter.")) for line in lines):
         raise ToolError("This repository defines git filters, and is not trusted.")

@@ -22,7 +22,10 @@ LINES, CHARACTERS = 200, 25_000
 
 
 class Memory(Toolset):
-    """The file tools that the agent lacks are added, for that folder alone."""
+    """An agent's folder of notes, with the rules and the guidance for using it.
+
+    The file tools that the agent lacks are added, for that folder alone.
+    """
 
     def __init__(
         self, workspace: Workspace, agent: str, scope: str, has: Sequence[str] = ()

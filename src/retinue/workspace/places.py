@@ -20,7 +20,7 @@ PROTECTED_NAMES = (
     ".githooks", ".pre-commit-config.yaml", ".envrc", ".gitconfig", ".gitmodules", ".bashrc",
     ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile",
 )  # fmt: skip
-"""At any depth: what other programs run or obey, and what configures agents."""
+"""The names, at any depth, of what other programs run or obey, and what configures agents."""
 GIT_CONTROLS = ("hooks", "config", "config.worktree", "commondir", "gitdir", "modules", "worktrees")
 _PROTECTED = {name.lower() for name in (*PROTECTED_NAMES, ".git", "SKILL.md")}
 _AGENT_FILES = (".md", ".toml")
@@ -29,7 +29,10 @@ _MEMORY = re.compile(r"/\.claude/agent-memory(-local)?/[^/]+/[^/.][^/]*$")
 
 @dataclass(frozen=True)
 class Places:
-    """Every path here has its links resolved."""
+    """A workspace's paths, by which each read and edit is judged.
+
+    Every path here has its links resolved.
+    """
 
     root: str
     readable: tuple[str, ...]
@@ -48,7 +51,10 @@ class Places:
         return tuple(path for path in dict.fromkeys(paths) if not is_inside(self.root, path))
 
     def agent_files(self) -> set[str]:
-        """Where `agents` is a Python package, only these are guarded, with links to folders."""
+        """Find the agent files and links to folders in `agents`, if it is a Python package.
+
+        Only these are guarded there.
+        """
         found: set[str] = set()
         if (folder := f"{self.root}/agents") not in self.guarded:
             for at, folders, names in os.walk(folder):
@@ -102,5 +108,8 @@ class Places:
         )  # fmt: skip
 
     def _parts(self, path: str) -> list[str]:
-        """The folders above the workspace say nothing about a file in it."""
+        """Split a path into names, without the folders above the workspace.
+
+        Those say nothing about a file in it.
+        """
         return path.removeprefix(self.root + "/").split("/") if path != self.root else []

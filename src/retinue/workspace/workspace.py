@@ -93,7 +93,10 @@ class Workspace(Toolset):
         return list(self._tools.values())
 
     def places(self, ctx: Context) -> Places:
-        """A sub-agent in a worktree has that as its root, and may write git's own folders."""
+        """Return the paths that hold for a call.
+
+        A sub-agent in a worktree has that as its root, and may write git's own folders.
+        """
         root, *also = ROOTS.get(ctx) or (self.root,)
         key = root, frame_of(ctx).run.setup.store
         if key not in self._places:

@@ -22,7 +22,11 @@ TREE = Slot("worktree", tuple[str, str])
 
 
 class Worktree(Hook):
-    """It starts from HEAD, lasts through pauses, and is removed if the agent changed nothing."""
+    """A hook that runs an agent in a git worktree of its own.
+
+    The worktree starts from HEAD, lasts through pauses, and is removed if the agent changed
+    nothing.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace

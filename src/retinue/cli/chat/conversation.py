@@ -48,6 +48,8 @@ REPLAYED = 300
 
 
 class Chat:
+    """One chat at the terminal: it reads input, runs commands and puts requests to the user."""
+
     def __init__(
         self, project: Project, launch: LaunchOptions, id: str | None, store: Store
     ) -> None:
@@ -153,7 +155,10 @@ class Chat:
 
     @staticmethod
     def _model_of(session: Session[Any], launch: LaunchOptions) -> str:
-        """On a pool, only the workers have the keys with which to build it."""
+        """Return the name of a session's model.
+
+        On a pool, only the workers have the keys with which to build it.
+        """
         return (launch.model or "the workers' default") if session.cluster else session.model.name
 
     def _change_model(self, model: str) -> None:

@@ -13,8 +13,10 @@ from retinue.cli.terminal import one_line
 
 
 class Editor(Completer):
+    """The chat's input line, which completes commands, agents and the options of a question."""
+
     def __init__(self, words: Mapping[str, str], earlier: Iterable[str]) -> None:
-        """`words` maps each `/command` and `@agent` to its description."""
+        """Set up the prompt. `words` maps each `/command` and `@agent` to its description."""
         self._words = words
         self._menu: list[str] | None = None
         self._is_closed = False
@@ -31,7 +33,7 @@ class Editor(Completer):
         )
 
     async def read(self, above: Callable[[], ANSI], menu: list[str] | None = None) -> str:
-        """With a `menu`, even an empty one, it reads an answer and not a message."""
+        """Read one input. With a `menu`, even an empty one, it is an answer and not a message."""
         self._menu = menu
         return (await self._prompt.prompt_async(above, pre_run=self._begin)).strip()
 
@@ -47,7 +49,10 @@ class Editor(Completer):
             self._prompt.default_buffer.start_completion()
 
     def leave_if_empty(self) -> None:
-        """So that a request can be put. Half a message is never taken for its answer."""
+        """End the read of a message if nothing is typed yet, so that a request can be put.
+
+        Half a message is never taken for its answer.
+        """
         if self._menu is None and not self._prompt.default_buffer.text:
             self.leave()
 

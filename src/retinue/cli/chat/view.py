@@ -15,13 +15,15 @@ from retinue.tree import CallTree, Node
 
 
 class View:
+    """Renders a session's events for the chat."""
+
     def __init__(self) -> None:
         self.tree = CallTree()
         self.seen = 0
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._writing: list[str] = []
         self._said: dict[str, str] = {}
-        """By open turn: its last reply."""
+        """The last reply of each open turn."""
         self._retry = self._todos = ""
 
     @property
@@ -94,7 +96,10 @@ class View:
         return []
 
     def _lines(self, what: RenderableType) -> list[str]:
-        """Made inert once more, since Markdown can spell a character as an entity."""
+        """Render to styled lines.
+
+        The text is made inert once more, since Markdown can spell a character as an entity.
+        """
         return [
             "".join(
                 style.render(inert(text)) if style else inert(text) for text, style, _ in line

@@ -32,11 +32,17 @@ _DEFAULTS = {
     "tcp_user_timeout": 20_000,
 }
 _PASSING = ("08", "40", "57P", "25P03", "53300")
-"""The states of a lost connection, a deadlock, a shutdown, an idle transaction and a full house."""
+"""The SQL states that are worth a retry.
+
+They are a lost connection, a deadlock, a shutdown, an idle transaction and too many connections.
+"""
 
 
 class Link:
-    """Queries run in threads, so one link serves every event loop and outlives each."""
+    """A process's connections to one database.
+
+    Queries run in threads, so one link serves every event loop and outlives each.
+    """
 
     def __init__(self, url: str) -> None:
         self.location = without_password(url)
@@ -77,7 +83,10 @@ class Link:
         self._pool.close(timeout=1)
 
     async def run[T](self, work: Callable[[Db], T]) -> T:
-        """`work` must be safe to repeat, since a commit may succeed and its reply be lost."""
+        """Run `work` on a pooled connection, retrying through an outage.
+
+        It must be safe to repeat, since a commit may succeed and its reply be lost.
+        """
         loop = asyncio.get_running_loop()
         deadline = 0.0
         while True:
@@ -94,7 +103,7 @@ class Link:
             await asyncio.sleep(0.05)
 
     def attempt(self, work: Callable[[Db], object]) -> None:
-        """In the background, once, whatever comes of it."""
+        """Run `work` once in the background, and ignore any failure."""
         with suppress(RuntimeError):  # The interpreter is stopping.
             self._threads.submit(self._run, work)
 
@@ -142,7 +151,10 @@ def _is_passing(error: psycopg.Error) -> bool:
 
 
 def _configure(db: Db) -> None:
-    """A frozen process must not keep its row locks, and a commit must be on disk."""
+    """Set up a pooled connection.
+
+    A frozen process must not keep its row locks, and a commit must be on disk.
+    """
     db.execute(
         "SET idle_in_transaction_session_timeout = '5s'; SET jit = off; "
         "SET default_transaction_isolation = 'read committed'; "

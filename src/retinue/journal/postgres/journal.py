@@ -83,6 +83,8 @@ _recent: deque[PostgresJournal] = deque(maxlen=4)
 
 
 class _Row(NamedTuple):
+    """The columns of a session's row that are read when it is locked."""
+
     key: int
     status: str
     held: bool
@@ -91,12 +93,14 @@ class _Row(NamedTuple):
 
 
 class PostgresJournal(Journal):
+    """A journal in a PostgreSQL database, which several machines can share."""
+
     spans_machines = True
 
     def __init__(self, url: str) -> None:
         self._link = Link(url)
         self._renewed: dict[Holding, float] = {}
-        """The leases that this process holds."""
+        """When each lease that this process holds was last renewed."""
         finalize(self, _close, self._link, os.getpid())
 
     @classmethod
@@ -173,7 +177,10 @@ class PostgresJournal(Journal):
         return await self._link.run(lambda db: [name for (name,) in db.execute(query, (queue,))])
 
     async def write(self, writes: Sequence[Write], sync: bool) -> list[Inbox | None]:
-        """Every commit is synced, since others may already have read it."""
+        """Store the writes in one transaction.
+
+        Every commit is synced, since others may already have read it.
+        """
         numbered = list(enumerate(writes, 1))
         heads = [
             (w.holding.key, w.holding.epoch, w.first - 1 + len(w.bodies), w.taken) for w in writes
@@ -209,7 +216,10 @@ class PostgresJournal(Journal):
         return [mail.get(w.holding.key, []) if n in held else None for n, w in numbered]
 
     async def inbox(self, holdings: Sequence[Holding]) -> dict[int, Inbox]:
-        """It also renews the leases, so that they lapse if their event loop stops turning."""
+        """Return the waiting posts, and renew the leases.
+
+        They therefore lapse if their event loop stops turning.
+        """
         now = time.monotonic()
         due = [holding for holding in holdings if now - self._renewed.get(holding, now) > RENEW]
         self._renewed.update(dict.fromkeys(due, now))

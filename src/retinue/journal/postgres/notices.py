@@ -19,7 +19,10 @@ _decode = msgspec.json.Decoder(TextDelta | ReasoningDelta | Retrying).decode
 
 
 def notices(session: str, deltas: Sequence[Event]) -> Iterator[str]:
-    """Each is the session's id, then a line break, then at most one delta."""
+    """Yield the NOTIFY payloads for a write.
+
+    Each is the session's id, then a line break, then at most one delta.
+    """
     if not deltas:
         yield session
     for (kind, *_), group in groupby(deltas, _source):
@@ -38,7 +41,10 @@ def _source(delta: Event) -> tuple[type[Event], str, str]:
 
 
 class Watchers:
-    """Told in the listener's thread, and heard each in its own event loop."""
+    """The callbacks that watch sessions.
+
+    Notices come in the listener's thread, and each callback runs in its own event loop.
+    """
 
     def __init__(self) -> None:
         self._by_session: dict[str, list[tuple[asyncio.AbstractEventLoop, Watcher]]] = {}

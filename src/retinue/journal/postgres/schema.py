@@ -49,7 +49,10 @@ MIGRATIONS = [
 
 
 def migrate(db: Connection[Any], location: str) -> None:
-    """A database that is up to date needs no right to create anything."""
+    """Bring a database's tables up to date.
+
+    One that already is needs no right to create anything.
+    """
     if _version(db, location) == len(MIGRATIONS):
         return
     # Locked before the transaction begins, so that it sees what the last locker created.

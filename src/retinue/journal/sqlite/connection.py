@@ -48,7 +48,10 @@ MIGRATIONS = {
             UNIQUE (key, digest))""",
     ),
 }
-"""By the format to which they bring a store. `SCHEMA` is that of format 1."""
+"""The statements that upgrade a store, by the format that they give.
+
+`SCHEMA` is that of format 1.
+"""
 MENDS = {
     sqlite3.SQLITE_BUSY: "Another program keeps it locked; stop that program and try again.",
     sqlite3.SQLITE_FULL: "Free some disk space, then resume the session.",
@@ -81,6 +84,8 @@ def _migrate(db: sqlite3.Connection) -> None:
 
 
 class _Connection:
+    """One SQLite connection, with a lock so that threads can share it."""
+
     def __init__(self, path: str, timeout: float, synchronous: str) -> None:
         self.lock = threading.Lock()
         self.db = sqlite3.connect(
@@ -107,9 +112,10 @@ class _Connection:
 
 
 class Database:
-    """Transactions run on the event loop if they need not wait, and else in a thread.
+    """One SQLite file, with its connections and its lease locks.
 
-    A commit to the write-ahead log takes less CPU than the hop to a thread would.
+    Transactions run on the event loop if they need not wait, and else in a thread. A commit to the
+    write-ahead log takes less CPU than the hop to a thread would.
     """
 
     def __init__(self, path: str) -> None:
@@ -120,7 +126,10 @@ class Database:
         if self._patient.transact(self._is_blank, write=False):
             self._create()
         self.is_current = self._upgrade()
-        """False for an older store that is read-only, which lacks the later tables."""
+        """Whether it has the latest format.
+
+        An older store that is read-only lacks the later tables.
+        """
         if path != MEMORY:
             self._quick = _Connection(path, 0, "NORMAL")
             self._locks = os.open(f"{path}-leases", os.O_RDWR | os.O_CREAT, os.stat(path).st_mode)

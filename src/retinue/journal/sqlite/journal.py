@@ -45,7 +45,10 @@ _in_memory: list[SqliteJournal] = []
 
 
 def _identity(location: str) -> tuple[int, ...]:
-    """Tells a file from one that replaced it, and a forked process from its parent."""
+    """Return a key for a store's file, creating the file if it is missing.
+
+    The key tells a file from one that replaced it, and a forked process from its parent.
+    """
     try:
         stat = os.stat(location)
     except FileNotFoundError:
@@ -56,6 +59,8 @@ def _identity(location: str) -> tuple[int, ...]:
 
 
 class SqliteJournal(Journal):
+    """A journal in a SQLite file, or in memory."""
+
     def __init__(self, path: str) -> None:
         self._database = Database(path)
 

@@ -21,7 +21,10 @@ async def client() -> aiohttp.ClientSession:
 
 
 async def _own_pool(loop: asyncio.AbstractEventLoop) -> AsyncIterator[aiohttp.ClientSession]:
-    """A generator, because a loop closes those as it shuts down; so users have nothing to close."""
+    """Yield a loop's pool of connections, and close it with the loop.
+
+    It is a generator because a loop closes those as it shuts down, so users have nothing to close.
+    """
     try:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()

@@ -24,7 +24,7 @@ from retinue.models.http.sse import EventSplitter
 
 FIRST_DELAY, LONGEST_DELAY, LONGEST_RETRY_AFTER = 0.5, 8.0, 120.0
 RETRIES_UNREACHABLE = 2
-"""A server that cannot be reached at all is more often off than busy."""
+"""Retries for a server that cannot be reached at all, which is more often off than busy."""
 SEQUELS = 10
 
 _held_until: dict[bytes, float] = {}
@@ -53,6 +53,8 @@ class Reader(ABC):
 
 
 class Vendor(NamedTuple):
+    """A provider's name and URL, and the variables that give another URL and the key."""
+
     provider: str
     url: str
     url_variable: str
@@ -153,7 +155,10 @@ class HttpModel(Model):
         to_parts: Callable[[Message], list[Json]],
         *openings: bytes,
     ) -> bytes:
-        """For APIs whose roles alternate. The openings start a user's and a model's entry."""
+        """Encode messages as entries whose roles alternate, for the APIs that need that.
+
+        The openings start a user's and a model's entry.
+        """
         pieces = []
         role = None
         for message, parts in zip(messages, self.encoded(messages, to_parts), strict=True):
@@ -271,7 +276,10 @@ def _merged(base: Json, over: Json) -> Json:
 
 
 def _payload(body: bytes) -> Any:
-    """aiohttp warns of bytes over 1 MB, which it would write in one piece."""
+    """Wrap a body of over 1 MB in a stream.
+
+    aiohttp warns of such bytes, which it would write in one piece.
+    """
     return body if len(body) <= 2**20 else io.BytesIO(body)
 
 

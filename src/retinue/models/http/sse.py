@@ -30,7 +30,10 @@ class EventSplitter:
         ]
 
     def finish(self) -> list[bytes]:
-        """Some servers leave out the last blank line."""
+        """Return the data of an unterminated last event.
+
+        Some servers leave out the last blank line.
+        """
         return self.feed(b"\n\n") if self._rest else []
 
 

@@ -19,18 +19,26 @@ from retinue.messages import Json
 from retinue.models.local.prompting import Prompt
 
 CACHED_BLOCKS, BLOCK = 64, 1300
-"""It keeps about 100 MB for each block of this many characters, and is replaced at this many."""
+"""The blocks of prompt after which the process is replaced, and the characters in a block.
+
+It keeps about 100 MB for each.
+"""
 _PASSED = ("PATH", "HOME", "PYTHON", "LD_", "DYLD_", "RAYON_", "CUDA_", "MISTRALRS_", "TMPDIR")
 
 
 class Engine:
+    """A mistral.rs process that holds one model, and is replaced when its cache has grown."""
+
     def __init__(self, name: str, folder: Path, quantization: str | None) -> None:
         self._name = name
         self._arguments = [str(folder), quantization or ""]
         self._start()
 
     def stream(self, prompt: Prompt, max_tokens: int) -> Generator[Json]:
-        """Pieces with `text`, `cut` and, at the end, `usage`. Close it to stop the writing."""
+        """Yield a reply's pieces, with `text`, `cut` and, at the end, `usage`.
+
+        Close it to stop the writing.
+        """
         if self._blocks >= CACHED_BLOCKS or self._process.poll() is not None:
             with self._process:
                 self._process.kill()
@@ -119,7 +127,10 @@ def _serve(folder: str, quantization: str, output: TextIO) -> None:
 
 
 def _inert(text: str, controls: list[str]) -> str:
-    """Text that spells a control token would otherwise end its turn and forge another."""
+    """Break up any control token that a text spells.
+
+    It would otherwise end its turn and forge another.
+    """
     for token in controls:
         text = text.replace(token, f"{token[0]} {token[1:]}")
     return text

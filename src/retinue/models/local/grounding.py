@@ -14,7 +14,7 @@ _FILE = re.compile(r"[\w./~-]+\.[A-Za-z]\w{0,3}")
 _PATH = re.compile(r"[\w.~-]*(?:/[\w.~-]+)+/?")
 _NOBODY = {"i", "me", "my", "you", "user", "unknown", "none", "null", "n/a", "name", "string"}
 NAME = 4
-"""Text of up to this many words is taken to name something. Longer text is the model's own."""
+"""The most words of a text that is taken to name something. Longer text is the model's own."""
 
 
 def has_identifier(text: str) -> bool:
@@ -62,7 +62,7 @@ def with_names_of(text: str, tool: ToolSpec) -> ToolSpec | None:
 
 
 def _is_made_up(name: str, value: Any, schema: Json, known: str) -> bool:
-    """An amount, a name, a file or an identifier that it was never told."""
+    """Whether a value is an amount, name, file or identifier that the model was never told."""
     if schema.get("type") == "number":
         told = re.findall(r"\d+(?:\.\d+)?", f"{known.replace(',', '')} {known.replace(',', '.')}")
         return abs(value) not in map(float, told)
@@ -79,7 +79,10 @@ def _is_made_up(name: str, value: Any, schema: Json, known: str) -> bool:
 
 
 def _has_every_part(text: str, path: str) -> bool:
-    """Each as a whole word, since "old" is in "folder". A leading slash is of the first part."""
+    """Whether a text has every part of a path.
+
+    Each must be a whole word, since "old" is in "folder". A leading slash is of the first part.
+    """
     parts = [part for part in re.findall(r"(?:^/)?[^/]+", path) if part != "."]
     return ".." not in parts and all(
         re.search(rf"(?i)(?<![\w.-]){re.escape(part)}(?!\.?[\w-])", text) for part in parts

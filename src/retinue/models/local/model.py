@@ -28,7 +28,7 @@ DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FILES = ["config.json", "generation_config.json", "tokenizer*", "*.jinja", "model*.safetensors*"]
 
 _engine_thread = ThreadPoolExecutor(1, "retinue-local")
-"""One request at a time, since each uses every core."""
+"""The thread that runs requests one at a time, since each uses every core."""
 
 
 class LocalModel(Model):
@@ -145,7 +145,7 @@ def _folder(source: str) -> Path:
 
 
 def _is_complete(folder: Path) -> bool:
-    """An interrupted download leaves some of the files."""
+    """Whether a model's folder has all its files. An interrupted download leaves only some."""
     index = folder / "model.safetensors.index.json"
     weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else []
     needed = {"config.json", "tokenizer.json", "tokenizer_config.json"}

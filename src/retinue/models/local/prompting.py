@@ -15,10 +15,12 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 
 class Prompt(NamedTuple):
+    """What the engine is given for one pass: the turns, and any grammar that its text must fit."""
+
     turns: list[tuple[str, str]]
     grammar: str | None
     give_up: tuple[str, ...] = ()
-    """Stop writing if the text starts with one of these."""
+    """Prefixes at which to stop writing, if the text starts with one."""
 
 
 def opening(tool: str) -> str:
@@ -42,9 +44,10 @@ def for_call(
     insist: Collection[str],
     give_up: tuple[str, ...],
 ) -> Prompt:
-    """It is shown every tool, so that the prefix stays cached, and may call only these.
+    """Build the prompt for a pass that may only write a call of these tools.
 
-    `insist` names the tools whose optional strings it must fill in.
+    The model is shown every tool, so that the prefix stays cached. `insist` names the tools whose
+    optional strings it must fill in.
     """
     otherwise = f"When no call is needed, or the task is done, reply {OPEN}[]{CLOSE}"
     return Prompt(transcript(request, otherwise), _call_grammar(tools, insist), give_up)
@@ -100,7 +103,7 @@ def for_answer(request: ModelRequest, lacking: str) -> Prompt:
 
 
 def _alternating(turns: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Many chat templates refuse two turns of one role in a row."""
+    """Merge consecutive turns of one role, which many chat templates refuse."""
     return [
         (role, "\n\n".join(text for _, text in group))
         for role, group in groupby(turns, key=lambda turn: turn[0])
@@ -126,8 +129,11 @@ def _call_grammar(tools: Sequence[ToolSpec], insist: Collection[str]) -> str:
 
 
 def _filled_in(schema: Json) -> Json:
-    """With its optional strings required. Left free, a model skips an identifier that it was given.
-    If it makes one up instead, it gets another try without that argument."""
+    """Return a schema with its optional strings required.
+
+    Left free, a model skips an identifier that it was given. If it makes one up instead, it gets
+    another try without that argument.
+    """
     text = {"type": "string"}
     optional = {
         name: text | {"maxLength": 60}
@@ -139,5 +145,8 @@ def _filled_in(schema: Json) -> Json:
 
 
 def _held_to(schema: Json) -> str:
-    """`lenient` skips the keywords that a grammar cannot express; validation still checks those."""
+    """Return the grammar that holds text to a schema.
+
+    `lenient` skips the keywords that a grammar cannot express; validation still checks those.
+    """
     return f"%json {json.dumps(schema | {'x-guidance': _SPACING | {'lenient': True}})}"

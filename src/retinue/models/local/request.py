@@ -6,13 +6,15 @@ from typing import Literal
 from retinue.models.base import ModelRequest
 
 Risk = Literal["none", "unknown", "high"]
-"""Of a call: it only reads; nothing says; or it needs approval or changes a file."""
+"""A call's risk: it only reads; nothing says; or it needs approval or changes a file."""
 
 
 class SteeredRequest(ModelRequest, frozen=True):
+    """A `ModelRequest` with what the aids need to know of its agent and its tools."""
+
     delegated: bool = False
-    """Its answer goes to another agent, not to the user."""
+    """Whether its answer goes to another agent, not to the user."""
     risks: Mapping[str, Risk] = {}
-    """By tool."""
+    """The risk of each tool, by name."""
     agents: frozenset[str] = frozenset()
     """The tools that are sub-agents."""

@@ -29,6 +29,8 @@ SHORT = 400
 
 
 class Steering:
+    """Drafts one reply of a small model, with the aids that are turned on."""
+
     def __init__(
         self, request: SteeredRequest, generate: Generate, without: Collection[str]
     ) -> None:
@@ -84,7 +86,10 @@ class Steering:
         return not ((risk == "high" or "none" in self._done) and self._only_asks())
 
     def _only_asks(self) -> bool:
-        """Put alone, this is a question that the model gets right. The message keeps the answer."""
+        """Whether the user only asks for information, as the model judges it.
+
+        Put alone, this is a question that the model gets right. The message keeps the answer.
+        """
         memo = vars(self._asked[-1])
         if "only_asks" not in memo:
             said = " ".join(message.text[-1000:] for message in self._asked[-2:])
@@ -98,7 +103,10 @@ class Steering:
         return "briefs" in self._aids and tool.name in self._request.agents and names == ["context"]
 
     def _brief(self) -> Json:
-        """The request itself, with what has been found, is better than any that it would write."""
+        """Build a sub-agent's brief from the user's request and what has been found.
+
+        That is better than any that the model would write.
+        """
         asked = [full_text(message) for message in self._asked[-2:]]
         found = [f"{result.call.name} found: {full_text(result)}" for result in self._results]
         return {"context": "\n".join([*asked, *found])}
@@ -114,7 +122,7 @@ class Steering:
         return tuple(starts)
 
     def _arguments(self, written: str, tool: ToolSpec) -> Json | None:
-        """None for a call that is vetoed."""
+        """Return a written call's arguments, or None if the call is vetoed."""
         arguments = _written_arguments(written)
         if arguments is None or written.startswith(self._repeats()):
             return None
@@ -133,7 +141,10 @@ class Steering:
         return arguments
 
     def _may_try_again(self, tool: ToolSpec) -> bool:
-        """An effect may not: with an argument left out, it would act on that one's default."""
+        """Whether a tool gets another try after a veto.
+
+        An effect does not: with an argument left out, it would act on that one's default.
+        """
         return self._request.risks.get(tool.name) == "none" or tool.name in self._request.agents
 
     def _narrower(self, tool: ToolSpec, written: str) -> ToolSpec | None:
@@ -151,7 +162,7 @@ class Steering:
         return grounding.with_names_of(self._asked[-1].text, tool) if is_lookup else None
 
     def _has_new_subject(self, arguments: Json) -> bool:
-        """Something that the user named, and that no such call has yet been about."""
+        """Whether the first argument is one that the user named, and no high-risk call has had."""
         high = {name for name, risk in self._request.risks.items() if risk == "high"}
         used = " ".join(r.call.arguments for r in self._results if r.call.name in high)
         subject = str(next(iter(arguments.values()), ""))
@@ -174,7 +185,10 @@ class Steering:
 
 
 def _written_arguments(written: str) -> Json | None:
-    """None if it wrote no call, or did not finish it."""
+    """Parse the arguments of the call that the model wrote.
+
+    None if it wrote no call, or did not finish it.
+    """
     try:
         arguments: Json = json.loads(written.removeprefix(prompting.OPEN))[0]["arguments"]
     except ValueError, LookupError:

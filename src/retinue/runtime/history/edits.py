@@ -21,7 +21,7 @@ _items = Decoder(list[Raw]).decode
 
 
 def edits_between(key: str, before: bytes | None, after: bytes | None) -> tuple[Edit, ...]:
-    """What turns one value of a key into another. None stands for no value."""
+    """Return the edits that turn one value of a key into another. None stands for no value."""
     if before == after:
         return ()
     if after is None:
@@ -94,7 +94,10 @@ def _map_edits(path: Path, before: dict[str, Raw], after: dict[str, Raw]) -> Ite
 
 
 def _applied(data: bytes | None, edit: Edit, path: Path) -> bytes | None:
-    """Raises `LookupError` or `ValueError` if the value has no such place."""
+    """Apply one edit to a JSON value.
+
+    Raises `LookupError` or `ValueError` if the value has no such place.
+    """
     if not path and edit.action != "extend":
         return encode(edit.value) if edit.action == "set" else None
     if data is None:

@@ -224,7 +224,10 @@ def _model_replied(history: Tables, event: events.ModelReplied) -> None:
 
 
 def _arguments(reply: Reply, place: int) -> Json | None:
-    """None unless they were seen to end. A server may close a cut-off call's brackets."""
+    """Parse a call's arguments, or return None unless they were seen to end.
+
+    A server may close a cut-off call's brackets.
+    """
     written = reply.calls[place].arguments
     if reply.stop != "end" and (place == len(reply.calls) - 1 or not written.strip()):
         return None
@@ -313,7 +316,10 @@ def _call_finished(history: Tables, event: events.CallFinished) -> None:
 
 
 def _count_result(record: CallRecord) -> None:
-    """Results reach the model in call order, once every call of the step has one."""
+    """Count one result of the last step.
+
+    Results reach the model in call order, once every call of the step has one.
+    """
     thread = record.thread
     progress = record.progress
     assert thread and progress

@@ -15,7 +15,7 @@ from retinue.runtime.history.records import (
 )
 
 RECENT = 5
-"""The latest turns stay, since a retry or a follow-up most often refers to them."""
+"""How many of the latest turns stay, since a retry or a follow-up most often refers to them."""
 
 
 def old_turns(history: History, ended_by: int) -> list[CallRecord]:
@@ -89,7 +89,10 @@ def bring_back(history: History, thread: Thread, task: CallRecord, whole: Histor
 
 
 def _hollow(record: CallRecord) -> None:
-    """Something may still refer to it, and must not thereby keep its whole turn."""
+    """Clear a forgotten call's references.
+
+    Something may still refer to it, and must not thereby keep its whole turn.
+    """
     record.thread = record.progress = record.joined = None
     record.open_calls = record.made = record.changes = record.instructions = record.spent = None
     record.effects = ()

@@ -31,7 +31,10 @@ _OF_CALLS = (
 
 
 class PartialHistory(Tables):
-    """It has each call that its events name, and each call's own replies for a thread."""
+    """A history folded from only some of a session's events.
+
+    It has each call that those events name, and each call's own replies for a thread.
+    """
 
     def apply(self, event: Event) -> None:
         if not isinstance(event, _OF_CALLS) or self._lacks_start(event):
@@ -46,7 +49,7 @@ class PartialHistory(Tables):
         FOLDS[type(event)](self, event)
 
     def _lacks_start(self, event: Event) -> bool:
-        """Whether it only adds to something that came before the first event."""
+        """Whether an event only adds to something that came before the first event."""
         match event:
             case events.Answered():
                 return event.answer.request not in self.pending
@@ -58,7 +61,10 @@ class PartialHistory(Tables):
         return False
 
     def _record_at(self, path: str, time: float) -> CallRecord:
-        """A call that began before the first event is made up from its path."""
+        """Return the call at a path.
+
+        One that began before the first event is made up from its path.
+        """
         if path in self.calls:
             return self.calls[path]
         above, _, last = path.rpartition("/")

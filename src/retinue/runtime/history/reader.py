@@ -31,7 +31,7 @@ class Reader:
         self._owner = owner
 
     async def open(self) -> History:
-        """The session as it stands."""
+        """Load the session's history, from its snapshot if that can be used."""
         snapshot = await self._journal.snapshot(self._session, self._owner)
         if snapshot and (history := restored(snapshot)):
             with suppress(UnknownSession):  # The snapshot is not of these events.
@@ -41,7 +41,7 @@ class Reader:
         return await self.replay()
 
     async def replay(self) -> History:
-        """The session from all its events, with no turn forgotten."""
+        """Fold the session's history from all its events, with no turn forgotten."""
         history = History()
         async for page in self.pages(Cursor()):
             history.extend(page)
@@ -139,5 +139,8 @@ def _turn_in(history: History, which: str | int) -> CallRecord | None:
 
 
 def _copied(event: Event) -> Event:
-    """A history shares the parts of the events that it has folded, and must not get their blobs."""
+    """Copy an event before its blobs are loaded.
+
+    A history shares the parts of the events that it has folded, and must not get their blobs.
+    """
     return round_trip(event)[1]

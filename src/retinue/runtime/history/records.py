@@ -11,17 +11,17 @@ Slots = dict[str, dict[str, Any]]
 """Features' data as JSON, by slot and then by key."""
 # The runtime's own slots of a conversation.
 PINNED = "pinned"
-"""Texts that outlast a summary."""
+"""The slot of texts that outlast a summary."""
 REMARK = "remark"
-"""What an agent's caller is told if the agent is cut short."""
+"""The slot of what an agent's caller is told if the agent is cut short."""
 DEFERRED = "deferred"
-"""Set once a call has been deferred."""
+"""The slot that is set once a call has been deferred."""
 REPORTED = "result"
-"""By task: the call in which the model was given its result."""
+"""The slot that maps a task to the call in which the model was given its result."""
 STOPPED = "stopped"
-"""By task: the call that stopped it."""
+"""The slot that maps a task to the call that stopped it."""
 TOLD = "told"
-"""By request: the turn in which the model was told that it waits."""
+"""The slot that maps a request to the turn in which the model was told that it waits."""
 
 
 def turn_path(path: str) -> str:
@@ -53,9 +53,12 @@ class Thread:
     prefixes: dict[str, int] = field(default_factory=dict)
     slots: Slots = field(default_factory=dict)
     tasks: dict[str, CallRecord] = field(default_factory=dict)
-    """Those that were started from it, by id."""
+    """The tasks that were started from it, by id."""
     measured: int = 0
-    """Replies before this place were made on a longer thread, so their usage tells nothing."""
+    """The index of the first message after the last compaction.
+
+    Earlier replies were made on a longer thread, so their usage tells nothing.
+    """
     writer: CallRecord | None = None
     """The call that last added to it."""
 
@@ -70,12 +73,12 @@ class Progress:
     steps: list[list[CallRecord]] = field(default_factory=list)
     """The calls of each reply since the task or the last transfer."""
     forgotten_steps: int = 0
-    """Those that compaction took out of `steps`."""
+    """How many steps compaction took out of `steps`."""
     unanswered: int = 0
-    """The calls of the last step that have no result yet."""
+    """How many calls of the last step have no result yet."""
     corrections: int = 0
     due: bool = False
-    """It has been given something that the model has not replied to."""
+    """Whether the agent has been given something that the model has not replied to."""
     answer: Reply | None = None
     """The last reply, if that made no calls and nothing has come since."""
     replacement: str | None = None
@@ -95,16 +98,16 @@ class Turn:
     agents: int = 0
     model_requests: int = 0
     seconds: float = 0
-    """Spent running, which leaves pauses out."""
+    """The time spent running, which leaves pauses out."""
     clock: float = 0
     """The time up to which `seconds` has been counted."""
     usage: dict[str, Usage] = field(default_factory=dict)
-    """By agent."""
+    """The usage of each agent."""
     spent: list[tuple[str, str, Usage]] = field(default_factory=list)
     """Each request's agent, model and usage."""
     priced: int = 0
     dollars: float = 0
-    """Of the first `priced` requests. Prices are looked up only under a limit."""
+    """The cost of the first `priced` requests. Prices are looked up only under a limit."""
     slots: Slots = field(default_factory=dict)
     grants: tuple[str, ...] = ()
     denied: list[CallRecord] = field(default_factory=list)
@@ -116,16 +119,18 @@ class Turn:
 
 @dataclass(slots=True, eq=False)
 class CallRecord:
+    """What is known of one call or turn: its arguments, its progress and its outcome."""
+
     path: str
     parent: CallRecord | None
     turn: Turn
     tool: str
     arguments: Json | None
-    """None if the model wrote something that is not a JSON object."""
+    """The arguments as given, or None if the model wrote something that is not a JSON object."""
     call: ToolCall | None = None
-    """None if Python code made it."""
+    """The model's tool call, or None if Python code made the call."""
     kind: str | None = None
-    """Set once it has started."""
+    """The kind of its tool, set once it has started."""
     started_with: Json | None = None
     """The arguments after hooks and the operator's edits."""
     starts: int = 0
@@ -138,7 +143,7 @@ class CallRecord:
     changes: dict[str, list[Change]] | None = None
     """What its code has stored in the state, by stage, while it is unfinished."""
     is_kept: bool = False
-    """It has set a slot of its turn, which may name it, so it outlasts a summary."""
+    """Whether it outlasts a summary, because it has set a slot of its turn, which may name it."""
     task_id: str = ""
     background: bool = False
     starter: str = ""
@@ -168,7 +173,7 @@ class CallRecord:
 
     @property
     def status(self) -> Status:
-        """As the status of a turn that is at rest."""
+        """Its outcome as the status of a turn that is at rest."""
         match self.outcome and self.outcome.status:
             case None:
                 return "paused"
@@ -178,7 +183,7 @@ class CallRecord:
 
     @property
     def next_message_id(self) -> str:
-        """Names the reply that its model writes next."""
+        """The id of the reply that its model writes next."""
         return f"{self.path}#{self.replies + 1}"
 
     def paths_for(self, reply: Reply) -> tuple[str, ...]:
@@ -198,7 +203,7 @@ class CallRecord:
         return thread
 
     def nearest_agent(self) -> CallRecord:
-        """Itself, or else the call above it that has a conversation."""
+        """The nearest call that has a conversation: this one, or else one above it."""
         record = self
         while record.thread is None and record.parent:
             record = record.parent
@@ -216,7 +221,10 @@ class CallRecord:
         return self is other or bool(above and above.is_within(other))
 
     def cut_short(self, status: Literal["failed", "limited", "cancelled"], why: str) -> Outcome:
-        """A truthful end: its partial text, and what it did all the same, lest that be redone."""
+        """Build the outcome of a call that ended early.
+
+        It has the partial text, and lists the effects already started, so that they are not redone.
+        """
         if self.parent and self.effects:
             done = ", ".join(call.summary for call in self.effects)
             why += f" It had already called {done}."
@@ -235,5 +243,7 @@ class CallRecord:
 
 @dataclass(slots=True, eq=False)
 class RequestRecord:
+    """A request to the operator, with its answer once there is one."""
+
     request: Request
     answer: Answer | None = None

@@ -38,6 +38,8 @@ def restored(snapshot: bytes) -> History | None:
 
 
 class _Writer(pickle.Pickler):
+    """A pickler that leaves out the data of attachments that are stored as blobs."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Media and value.blob:
             return Media, (value.mime, b"", value.blob)
@@ -45,7 +47,7 @@ class _Writer(pickle.Pickler):
 
 
 class _Reader(pickle.Unpickler):
-    """It builds only the data classes of a history, so a snapshot can run no code."""
+    """An unpickler that builds only a history's data classes, so a snapshot can run no code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if found := _classes().get((module, name)):
@@ -66,7 +68,7 @@ def _classes() -> dict[tuple[str, str], type]:
 
 @cache
 def _layout() -> int:
-    """Changes with the release, and with any field that a snapshot may hold."""
+    """A checksum that changes with the release, and with any field that a snapshot may hold."""
     names = [(name, _fields_of(kind)) for name, kind in _classes().items()]
     return zlib.crc32(repr((__version__, names)).encode())
 

@@ -16,21 +16,27 @@ class Tables:
         self.length = 0
         self.time = 0.0
         self.woke = 0.0
-        """Before this time the session may have been at rest."""
+        """The time when the session last went on. Before it, the session may have been at rest."""
         self.calls: dict[str, CallRecord] = {}
         self.main = Thread()
         self.turns: dict[str, CallRecord] = {}
-        """By the token of the message that began each. Old ones may have been forgotten."""
+        """The turns, by the token of the message that began each.
+
+        Old ones may have been forgotten.
+        """
         self.turn_count = 0
         self.request_count = 0
         self.snapshot_at = 0
         """Its length when it was last stored as a snapshot."""
         self.has_media = False
-        """Some message or result has had an attachment."""
+        """Whether any message or result has had an attachment."""
         self.turn: CallRecord | None = None
-        """The one that last began or ended."""
+        """The turn that last began or ended."""
         self.open_turns: list[CallRecord] = []
-        """The oldest first. A turn that waits stays open while later messages are answered."""
+        """The unfinished turns, the oldest first.
+
+        A turn that waits stays open while later messages are answered.
+        """
         self.resumable: list[CallRecord] = []
         """The turns that ended on a stall since the last message."""
         self.stalls: dict[CallRecord, Outcome] = {}
@@ -38,10 +44,10 @@ class Tables:
         self.queue: dict[str, Send] = {}
         self.tasks = 0
         self.background: dict[str, CallRecord] = {}
-        """The unfinished ones."""
+        """The unfinished background calls, by path."""
         self.requests: dict[str, RequestRecord] = {}
         self.asked: dict[str, dict[str, RequestRecord]] = {}
-        """By path, then by key."""
+        """The requests of each call, by path and then by key."""
         self.pending: dict[str, Request] = {}
         self.waited: dict[str, dict[CallRecord, None]] = {}
         """By tool: the calls that have asked or been deferred since no turn was last open."""
@@ -52,7 +58,7 @@ class Tables:
         self.rejections: dict[str, str] = {}
         """Why an answer was rejected, by its token."""
         self.state: dict[str, bytes] = {}
-        """Each value as JSON."""
+        """The session's state, with each value as JSON."""
         self.reads: dict[tuple[str, str], events.StateRead] = {}
 
     @property
@@ -71,14 +77,14 @@ class Tables:
 
     @property
     def status(self) -> Status:
-        """As it stands at rest."""
+        """The session's status when it is at rest."""
         if self.pending or (self.open_turns and not self.resumable):
             return "paused"
         return self.latest.status if self.latest else "failed"
 
     @property
     def status_if_stopped(self) -> StoredStatus:
-        """As it stands if its holder lets go before it is at rest."""
+        """The session's status if its holder lets go before it is at rest."""
         return "interrupted" if self.open_turns or self.next_message else self.status
 
     @property
@@ -87,7 +93,10 @@ class Tables:
 
     @property
     def next_message(self) -> Send | None:
-        """A queued message would end a stalled turn's calls, so it waits for them to be resumed."""
+        """The queued message that may start a turn now, if any.
+
+        It would end a stalled turn's calls, so it waits for them to be resumed.
+        """
         if not self.queue or any(map(self.unfinished_in, self.resumable)):
             return None
         return next(iter(self.queue.values()))
@@ -123,7 +132,7 @@ class Tables:
         return turn.seconds + now - since
 
     def progress_of(self, record: CallRecord) -> Progress:
-        """An agent's call gets its thread and its progress when it first needs them."""
+        """Return a call's progress, creating that and its thread when they are first needed."""
         if record.progress is None:
             record.progress = Progress()
             record.thread = record.thread or Thread()

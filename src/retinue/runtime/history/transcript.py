@@ -24,7 +24,10 @@ def first_page(record: CallRecord) -> str:
 
 
 def unsigned(messages: Sequence[Message], agent: str = "") -> list[Message]:
-    """Signed reasoning is bound to all that came before it, and is void once that changes."""
+    """Return the messages without the signed reasoning of one agent, or of all.
+
+    It is bound to all that came before it, and is void once that changes.
+    """
     return [
         replace(message, opaque=None)
         if isinstance(message, Reply) and message.opaque and agent in ("", message.agent)

@@ -20,7 +20,7 @@ class Place(NamedTuple):
     path: tuple[str | int, ...]
     written: Any
     read: Any
-    """Its counterpart in the dump, or None."""
+    """The value's counterpart in the dump, or None."""
     options: list[Json]
     """The schemas that it may fit."""
 
@@ -42,7 +42,10 @@ class Outline:
         return any(option.get("type") == kind for option in self._top)
 
     def may_misread(self, text: str | bytes) -> bool:
-        """A cheap test, which spares most values the comparison."""
+        """Whether this text might be misread.
+
+        It is a cheap test, which spares most values the comparison.
+        """
         if self._has_rivals or not self._has_number:
             return self._has_rivals
         return bool(_BOOLEAN.search(text) if isinstance(text, str) else _BOOLEAN_BYTES.search(text))
@@ -74,7 +77,10 @@ def is_boolean_for_number(place: Place) -> bool:
 
 
 def is_wrong_member(place: Place) -> bool:
-    """The member that it was read as kept none of its keys, or another knows as many."""
+    """Whether an object was read as the wrong member of a union.
+
+    That is so if the member kept none of its keys, or another knows as many.
+    """
     members = [option for option in place.options if option.get("type") == "object"]
     if len(members) < 2 or not (isinstance(place.written, dict) and place.written):
         return False

@@ -30,7 +30,10 @@ def correction(error: ToolError) -> str:
 
 
 def read(shape: Shape, text: str) -> Any:
-    """The answer as JSON data. Models wrap it in a fence or a sentence, or drop a word's quotes."""
+    """Parse a model's answer as JSON data.
+
+    Models wrap it in a fence or a sentence, or drop a word's quotes.
+    """
     text = text.strip()
     readings: list[str | bytes] = [*_FENCED.findall(text)[-1:], text]
     if shape.outline.fields.isdisjoint(_KEY.findall(text)):  # Or it is a try at an object.

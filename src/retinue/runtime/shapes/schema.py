@@ -27,7 +27,7 @@ from retinue.runtime.shapes.misreadings import (
 from retinue.runtime.shapes.parameter import Parameter
 
 PROBLEMS = 20
-"""How many a model is told of at once."""
+"""How many validation problems a model is told of at once."""
 # "nan" would slip past a check such as `price > 100`.
 _ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -43,13 +43,16 @@ _ESSENCE: Json = {
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """Titles only repeat the names, and are paid for in every request."""
+    """A schema generator that omits titles.
+
+    They only repeat the names, and are paid for in every request.
+    """
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def default_schema(self, schema: Any) -> Json:
-        """Nor does an empty default tell a model anything."""
+        """Leave out an empty default, which tells a model nothing."""
         made = super().default_schema(schema)
         return {
             key: value for key, value in made.items() if key != "default" or value not in (None, "")
@@ -70,7 +73,10 @@ class Shape:
         self.outline = Outline(self.schema)
 
     def parse(self, text: str | bytes) -> Any:
-        """Raises `ToolError`, with what the model needs to put it right."""
+        """Parse and validate JSON text.
+
+        Raises `ToolError`, with what the model needs to put it right.
+        """
         try:
             if self.outline.may_misread(text):
                 return self._parse_with_care(text)
@@ -119,7 +125,10 @@ class Shape:
         return self._adapter.validate_json(text, extra=extra)
 
     def _places(self, text: str | bytes, extra: Literal["forbid"] | None) -> list[Place]:
-        """It dumps a value of its own, since a dump uses up an iterable."""
+        """List the places in the text, each with what it was read as.
+
+        It dumps a value of its own, since a dump uses up an iterable.
+        """
         value = self._adapter.validate_json(text, extra=extra)
         read = None
         with suppress(ValueError):  # The schema alone judges what cannot be dumped.
@@ -128,7 +137,10 @@ class Shape:
 
 
 class Signature(Shape):
-    """Named parameters. Fields get neutral names, since a model class reserves some."""
+    """The shape of named parameters.
+
+    Fields get neutral names, since a model class reserves some.
+    """
 
     def __init__(self, parameters: Mapping[str, Parameter], owner: str) -> None:
         self._names = list(parameters)
@@ -153,7 +165,10 @@ class Signature(Shape):
 
 
 def to_json(value: Any) -> Any:
-    """Plain JSON data, as it will read back from the journal. Raises `ValueError`."""
+    """Convert a value to plain JSON data, as it will read back from the journal.
+
+    Raises `ValueError`.
+    """
     return msgspec.json.decode(pydantic_core.to_json(value, inf_nan_mode="strings"))
 
 

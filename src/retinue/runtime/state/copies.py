@@ -1,4 +1,4 @@
-"""Code that runs again on resume works on a copy of the state, so that its changes count once.
+"""Copies of the state for code that runs again on resume, so that its changes count once.
 
 It starts from the values that it first saw, and only what it does differently is a change.
 """
@@ -147,7 +147,10 @@ def take_in(copy: Json, seen: Seen, key: str, data: bytes | None) -> None:
 
 
 def _later_unless_number(before: Any, after: Any, current: Any) -> Any:
-    """For a clash. Of a number, nothing shows whether it was added to or replaced."""
+    """Resolve a clash in favour of `after`, but raise `ToolError` for two numbers.
+
+    Nothing shows whether a number was added to or replaced.
+    """
     if is_number(after) and is_number(current):
         raise ToolError(
             "A number in the state was changed here and by other code at once, through a list or "

@@ -12,10 +12,12 @@ RECENT = 0.5
 
 @dataclass(slots=True, eq=False)
 class _Read:
+    """A thread's recent read of a key, which may lead to a write."""
+
     thread: int
     time: float
     is_back: bool = False
-    """Its thread is waiting for the state's lock, perhaps to write."""
+    """Whether its thread is waiting for the state's lock, perhaps to write."""
 
 
 class KeyLocks:
@@ -29,7 +31,7 @@ class KeyLocks:
         self._reads: dict[str, _Read] = {}
 
     def announce(self, key: str) -> None:
-        """This thread is about to `take` a key, and keeps it meanwhile if it has it."""
+        """Note that this thread is about to `take` a key, so that it keeps the key if it has it."""
         if (read := self._reads.get(key)) and read.thread == threading.get_ident():
             read.is_back = True
 

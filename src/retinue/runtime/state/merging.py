@@ -62,7 +62,7 @@ def merged(before: Any, after: Any, current: Any, clash: Clash) -> Any:
 
 
 def shifted(before: Any, after: Any, current: Any) -> Any:
-    """For a clash: a number moves by the same amount, and anything else stays as it is."""
+    """Resolve a clash: a number moves by the same amount, and anything else stays as it is."""
     start, end = (0 if side is ABSENT else side for side in (before, after))
     if all(map(is_number, (start, end, current))):
         return current + (end - start)

@@ -42,9 +42,9 @@ class Author:
         self.record = record
         self.stage = stage
         self.keys: dict[str, None] = {}
-        """Those that it has used."""
+        """The keys that it has used."""
         self.changes: list[Change] = []
-        """Its own, since it was last taken back."""
+        """Its own changes, since it was last taken back."""
         self.unfit: list[object] = []
         """The keys under which it left something that JSON cannot hold."""
 
@@ -55,7 +55,10 @@ class Author:
         return self.state.values
 
     def write_back(self, key: str) -> None:
-        """For one that works on a copy: bring its change under a key into the state."""
+        """Bring its change under a key into the state.
+
+        Only an author with a copy has any to bring.
+        """
 
     def save(self) -> None:
         """Store its changes. A value that JSON cannot hold raises `ToolError`."""
@@ -90,13 +93,13 @@ class State:
         self.seen = dict(history.state)
         """The values as JSON, when they were last compared."""
         self.asker: Author | None = None
-        """The last to ask for the dict."""
+        """The last author to ask for the dict."""
         self.lock = threading.RLock()  # Sync tools use the state from their threads.
         self._key_locks = KeyLocks(self.lock)
         self._users: defaultdict[str, set[Author]] = defaultdict(set)
-        """By key: those that have used it since they last saved."""
+        """The authors that have used each key since they last saved."""
         self._holders: dict[str, Author] = {}
-        """By key: the one that used it last, until that next awaits something."""
+        """The author that last used each key, until that author next awaits something."""
         self._unsaved: list[tuple[Author, Change]] = []
 
     def hold(self, key: str, author: Author) -> bool:
@@ -142,7 +145,7 @@ class State:
         return (record.changes or {}).get(stage, []) + unsaved
 
     def note_change(self, key: str) -> None:
-        """A change has ended, so another thread may use its key."""
+        """Release a key once a change has ended, so that another thread may use it."""
         with self.lock:
             self._key_locks.release(key)
 
@@ -156,7 +159,10 @@ class State:
             self.hold(key, author)
 
     def _likely_author(self, key: str) -> Author:
-        """Of a change through an unwatched list. In doubt, it is one that never runs again."""
+        """Guess the author of a change through an unwatched list.
+
+        In doubt, it is one that never runs again.
+        """
         first, *others = self._users[key]
         return Author(self, first.record, "") if others else first
 
@@ -167,7 +173,10 @@ class State:
                 self._key_locks.release(key)
 
     def _collect(self, author: Author) -> None:
-        """It has just run, so a change that nobody else accounts for is its own."""
+        """Compare each key that an author has used.
+
+        It has just run, so a change that nobody else accounts for is its own.
+        """
         for key in list(author.keys):
             self._compare(key, self._holders.get(key, author))
 
@@ -204,7 +213,10 @@ class State:
                 self.seen[key] = now
 
     def _store(self, keys: set[str]) -> None:
-        """Others' changes to these keys are part of the values, and are stored in their names."""
+        """Store the unsaved changes to these keys, each in the name of its author.
+
+        Others' changes are included, since they are part of the values.
+        """
         runs: list[tuple[Author, dict[str, bytes | None]]] = []
         for author, change in self._unsaved:
             if change.key in keys:

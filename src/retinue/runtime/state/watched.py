@@ -17,14 +17,16 @@ from retinue.runtime.state.merging import Use
 
 OnUse = Callable[[Use], object]
 _lock = threading.RLock()
-"""Keeps an item in its place while it is swapped for a watched one."""
+"""The lock that keeps an item in its place while it is swapped for a watched one."""
 
 
 def _unwatched(use: Use) -> None:
-    """What a copy reports to."""
+    """Ignore a use. This is what a copy reports to."""
 
 
 class WatchedList(list[Any]):
+    """A list that reports each use to `on_use`."""
+
     on_use: OnUse = staticmethod(_unwatched)
 
     def __getitem__(self, place: Any) -> Any:
@@ -45,6 +47,8 @@ class WatchedList(list[Any]):
 
 
 class WatchedDict(dict[Any, Any]):
+    """A dict that reports each use to `on_use`."""
+
     on_use: OnUse = staticmethod(_unwatched)
 
     def __getitem__(self, key: Any) -> Any:
@@ -107,7 +111,10 @@ class WatchedDict(dict[Any, Any]):
         return result
 
     def _stored(self, key: Any) -> Any:
-        """A key such as 42 has become "42" if it was stored, and must still find its item."""
+        """Return a key as the dict holds it.
+
+        A key such as 42 has become "42" if it was stored, and must still find its item.
+        """
         if isinstance(key, str) or super().__contains__(key):
             return key
         with suppress(ValueError):

@@ -94,7 +94,7 @@ def _socket_filter() -> bytes:
 
 
 def _seatbelt_profile(plan: Plan, network: bool) -> str:
-    """Later rules beat earlier ones."""
+    """Build the sandbox-exec profile for a plan. Later rules beat earlier ones."""
 
     def paths(verb: str, listed: Sequence[str]) -> str:
         subpaths = " ".join(f"(subpath {json.dumps(p, ensure_ascii=False)})" for p in listed)

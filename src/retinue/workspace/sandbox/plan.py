@@ -43,10 +43,13 @@ class Plan:
 
 
 def plan_for(places: Places, rules: Sequence[Rule]) -> Plan:
-    """`rules` are the deny and ask rules on paths, which bind commands too."""
+    """Work out what a command may see and write.
+
+    `rules` are the deny and ask rules on paths, which bind commands too.
+    """
 
     def restricted(path: str) -> str:
-        """Which access, `read` or `edit`, they withhold."""
+        """Return which access to a path the rules withhold: `read`, `edit` or none."""
         for kind in ("read", "edit"):
             access = Access(kind, path, root=places.root)
             if any(rule.matches(None, "Bash", access) for rule in rules):
@@ -114,7 +117,10 @@ def _survey(folder: str, plan: Plan, restricted: Callable[[str], str] | None) ->
 
 
 def _hide(path: str, plan: Plan) -> None:
-    """File by file, since git would take the files of an emptied folder for deleted."""
+    """Hide a path, file by file if it is a small folder.
+
+    Git would take the files of an emptied folder for deleted.
+    """
     files = list(islice((f"{at}/{name}" for at, _, names in os.walk(path) for name in names), 201))
     if len(files) > 200:
         plan.read_only += [f"{folder}/.git" for folder in plan.writable]
@@ -129,7 +135,7 @@ def home_folders() -> set[str]:
 
 
 def _toolchains() -> Iterator[str]:
-    """Home folders are emptied, so the programs that are installed there are put back."""
+    """Yield the paths of installed programs, to be put back once home folders are emptied."""
     homes = home_folders()
     too_wide = {*homes, *(f"{home}/.local" for home in homes), *EMPTIED, "/"}
     yield from (f"{home}/{name}" for home in homes for name in _TOOLCHAINS)

@@ -15,14 +15,17 @@ from contextlib import suppress
 from typing import IO
 
 HEAD, TAIL = 2**21, 2**16
-"""Of what has not been taken, the first and the last bytes are kept."""
+"""How many of the first and the last bytes are kept, of output that has not been taken."""
 WATCH = 0.2
 
 _running: set[Process] = set()
 
 
 class Process:
-    """A thread of its own tends it, so it can outlast an event loop."""
+    """A child process with bounded output.
+
+    A thread of its own tends it, so it can outlast an event loop.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,10 @@ class Process:
         threading.Thread(target=self._tend, args=(start, watch), daemon=True).start()
 
     async def wait(self, seconds: float) -> int | None:
-        """Its exit status; or None if it timed out. A timeout or a cancel ends it."""
+        """Wait for its exit status, which is None if it timed out.
+
+        A timeout or a cancel ends it.
+        """
         done = asyncio.wrap_future(self.status)
         try:
             await asyncio.wait([done], timeout=seconds)
@@ -107,7 +113,7 @@ class Process:
             _running.discard(self)
 
     def _pump(self, child: subprocess.Popen[bytes], pipe: int, watch: Callable[[], None]) -> None:
-        """Until the shell has gone and the pipe is drained."""
+        """Collect output until the shell has gone and the pipe is drained."""
         poller = select.poll()
         is_open = True
         gone = False

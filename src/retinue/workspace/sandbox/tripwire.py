@@ -1,4 +1,4 @@
-"""A mount can shield only a path that exists. One that a command creates is moved aside instead."""
+"""Moving aside protected paths that a command creates, since a mount shields only what exists."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ _armed: WeakSet[Tripwire] = WeakSet()
 
 
 def _link(path: str) -> str | None:
-    """Where it leads; empty if it is no link, and None if it is absent."""
+    """Return a link's target; empty if the path is no link, and None if it is absent."""
     return os.readlink(path) if os.path.islink(path) else "" if os.path.lexists(path) else None
 
 
@@ -42,7 +42,7 @@ class Tripwire:
 
 
 def expect_change(path: str) -> None:
-    """The operator has approved this write, so no running command is to blame for it."""
+    """Tell the tripwires of a write that the operator has approved, so no command is blamed."""
     with _lock:
         for wire in _armed:
             wire._known.add(path)

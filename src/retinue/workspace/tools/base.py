@@ -32,8 +32,10 @@ def optional(annotation: Any, description: str = "") -> Parameter:
 
 
 class WorkspaceTool(DeclaresAccess):
+    """The base of the workspace's tools, each of which is named after its class."""
+
     fields: ClassVar[dict[str, Any]]
-    """Parameter names are Claude Code's, since people's hooks read them."""
+    """Its parameters. Their names are Claude Code's, since people's hooks read them."""
 
     def __init__(self, workspace: Surroundings) -> None:
         self.name = type(self).__name__
@@ -45,7 +47,10 @@ class WorkspaceTool(DeclaresAccess):
         return _shape(type(self))
 
     def validate(self, arguments: Json) -> Any:
-        """Models write null for an argument that they mean to leave out."""
+        """Validate the arguments, dropping nulls.
+
+        Models write null for an argument that they mean to leave out.
+        """
         return super().validate(
             {key: value for key, value in arguments.items() if value is not None}
         )

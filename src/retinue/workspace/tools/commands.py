@@ -26,15 +26,23 @@ from retinue.workspace.tools.base import WorkspaceTool, optional
 DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 120_000, 600_000
 MAX_SHELLS = 20
 KEPT_SHELLS = 100
-"""Of those that have ended unread, over all sessions. Older ones lose their output."""
+"""How many shells that have ended unread are kept, over all sessions.
+
+Older ones lose their output.
+"""
 
 _shells: dict[tuple[str, str], tuple[Process, Tripwire]] = {}
-"""By session and the path of the call that started each. They end with this process."""
+"""The background shells, by session and the path of the call that started each.
+
+They end with this process.
+"""
 SHELLS = Slot("shell", str)
-"""By a background shell's id: the path of the call that started it."""
+"""The path of the call that started each background shell, by the shell's id."""
 
 
 class Bash(WorkspaceTool):
+    """The tool that runs a shell command, in the sandbox if that is on."""
+
     description = (
         "Run a shell command, starting in the workspace. Keep to plain syntax: $(...), variables "
         "and here-documents need the user's approval."
@@ -135,6 +143,8 @@ def _shell_key(ctx: Context, shell_id: str) -> tuple[str, str]:
 
 
 class BashOutput(WorkspaceTool):
+    """The tool that reads a background shell's new output."""
+
     description = "Get a background shell's new output."
     kind = "read"
     read_only = True
@@ -154,6 +164,8 @@ class BashOutput(WorkspaceTool):
 
 
 class KillShell(WorkspaceTool):
+    """The tool that ends a background shell."""
+
     description = "End a background shell."
     kind = "read"
     read_only = True

@@ -26,6 +26,8 @@ class Question:
 
 
 class AskUserQuestion(WorkspaceTool):
+    """The tool with which a model puts questions to the user."""
+
     description = "Ask the user up to four questions, when only they can decide."
     kind = "flow"
     read_only = True

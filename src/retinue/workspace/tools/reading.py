@@ -52,6 +52,8 @@ SEEN = Slot("file", Seen)
 
 
 class Read(WorkspaceTool):
+    """The tool that reads a file, and notes which of its lines the agent has seen."""
+
     description = "Read a text file with line numbers, in pages; or an image or a PDF."
     kind = "read"
     read_only = True
@@ -76,7 +78,10 @@ class Read(WorkspaceTool):
 
 
 def open_regular(path: str) -> io.BufferedReader:
-    """Opening a pipe or a device could block, or never end."""
+    """Open a regular file, or raise `ToolError`.
+
+    Opening a pipe or a device could block, or never end.
+    """
     try:
         mode = os.stat(path).st_mode
         if stat.S_ISREG(mode):
@@ -99,7 +104,10 @@ def version_of(file: io.BufferedReader | io.BytesIO) -> str:
 
 
 def encoding_of(start: bytes) -> str:
-    """Only a byte-order mark names another encoding. The mark itself stays in the text."""
+    """Return a file's encoding: UTF-8, unless a byte-order mark names another.
+
+    The mark itself stays in the text.
+    """
     return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(start[:2], "utf-8")
 
 
@@ -124,7 +132,10 @@ def _read(path: str, first: int, count: int) -> tuple[Outcome, Seen]:
 
 
 def _page(text: IO[str], first: int, count: int) -> tuple[str, Gaps]:
-    """Memory stays small however long the file or its lines are. One line alone may be long."""
+    """Return a page of numbered lines, and the lines that it leaves unseen.
+
+    Memory stays small however long the file or its lines are. One line alone may be long.
+    """
     number = 1
     rest = ""
     while number < first and (block := text.read(2**20)):

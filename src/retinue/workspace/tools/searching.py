@@ -26,6 +26,8 @@ _LISTING = ("--hidden", "--no-require-git", "--glob=!.git", "--null")
 
 
 class _Search(WorkspaceTool):
+    """The base of Glob and Grep, which keeps to the files that the agent may read."""
+
     kind = "read"
     read_only = True
 
@@ -42,7 +44,10 @@ class _Search(WorkspaceTool):
         return path
 
     def readable(self, ctx: Context, start: str, listing: bytes, glob: str) -> Iterator[str]:
-        """The call was allowed for `start`, which covers all below it but secrets and rules."""
+        """Yield the listed files that fit the glob and may be read.
+
+        The call was allowed for `start`, which covers all below it but secrets and rules.
+        """
         places = self.workspace.places(ctx)
         policy = Policy.at(ctx)
         fits = _matcher(glob)
@@ -67,6 +72,8 @@ class _Search(WorkspaceTool):
 
 
 class Glob(_Search):
+    """The tool that finds files by a pattern for their paths."""
+
     description = "Find files by a pattern such as src/**/*.py, newest first. Honours .gitignore."
     fields = {"pattern": str, "path": optional(str), "offset": optional(int)}
 
@@ -82,6 +89,8 @@ class Glob(_Search):
 
 
 class Grep(_Search):
+    """The tool that searches files' contents with a regular expression."""
+
     description = "Search files with a regular expression. Honours .gitignore."
     fields = {
         "pattern": str,
@@ -155,7 +164,7 @@ def _alternatives(glob: str) -> list[str]:
 
 
 def _matcher(glob: str) -> Callable[[str], bool]:
-    """A glob without a slash matches at any depth."""
+    """Compile a glob into a test of paths. One without a slash matches at any depth."""
     negated = glob.startswith("!")
     glob = glob.removeprefix("!") or "*"
     glob = re.sub(r"^\.?/", "", glob) if "/" in glob else f"**/{glob}"
@@ -175,7 +184,10 @@ def _matcher(glob: str) -> Callable[[str], bool]:
 
 
 def _by_name(glob: str) -> list[str]:
-    """A first sieve. It is a file type, since ripgrep's own --glob would override .gitignore."""
+    """Return ripgrep's flags for a first filter by file name.
+
+    They use a file type, since ripgrep's own --glob would override .gitignore.
+    """
     name = glob.rpartition("/")[2]
     if not re.fullmatch(r"[\w*?.-]*\.([\w]+|\{[\w,]+\})", name) or glob[0] == "!":
         return []

@@ -20,6 +20,8 @@ class Todo:
 
 
 class TodoWrite(WorkspaceTool):
+    """The tool with which a model replaces its to-do list."""
+
     description = "Replace your to-do list, for work of several steps."
     kind = "read"
     read_only = True

@@ -22,7 +22,7 @@ from retinue.workspace.tools.base import WorkspaceTool, optional
 MAX_PAGE, SECONDS, REDIRECTS = 5 * 2**20, 30, 5
 BRAVE = "https://api.search.brave.com/res/v1/web/search"
 _REDIRECTORS = ("vertexaisearch.cloud.google.com",)
-"""Gemini cites through this host, which hides whose page it is."""
+"""Hosts that hide whose page a link leads to. Gemini cites through this one."""
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
@@ -38,7 +38,7 @@ def is_public(address: str) -> bool:
 
 
 def _url(text: str) -> Any:
-    """Parsed by what the client parses with, so that both see the same host."""
+    """Parse an http or https URL with the client's own parser, so that both see the same host."""
     from yarl import URL
 
     try:
@@ -55,6 +55,8 @@ def _access(url: Any) -> Access:
 
 
 class WebFetch(WorkspaceTool):
+    """The tool that fetches a web page as Markdown."""
+
     description = "Get a web page as Markdown."
     kind = "read"
     read_only = True
@@ -140,6 +142,8 @@ def has_search_service() -> bool:
 
 
 class WebSearch(WorkspaceTool):
+    """The tool that searches the web, through a search service or else the model's provider."""
+
     description = "Search the web."
     kind = "read"
     read_only = True
@@ -204,7 +208,10 @@ async def _by_service(query: str) -> list[Json]:
 
 
 async def _by_provider(ctx: Context, query: str, allowed: list[str], blocked: list[str]) -> Outcome:
-    """A request of its own, since some models cannot mix their search with function tools."""
+    """Search the web through the model's provider.
+
+    It is a request of its own, since some models cannot mix their search with function tools.
+    """
     if not ctx.model.searches:
         raise ToolError("No search service is set. Set BRAVE_API_KEY or SEARXNG_URL.")
     limits = [f"Use only {', '.join(allowed)}."] * bool(allowed)

@@ -28,6 +28,8 @@ from retinue.workspace.tools.reading import (
 
 
 class _Change(WorkspaceTool):
+    """The base of Write and Edit, which checks, previews and writes a file's new text."""
+
     @abstractmethod
     def changed(self, old: str | None, values: Any, seen: Seen | None) -> str:
         """The file's new text. `old` is None if there is no such file."""
@@ -50,7 +52,10 @@ class _Change(WorkspaceTool):
         )
 
     async def run(self, ctx: Context, values: Any) -> Outcome:
-        """With no await between check and write, parallel agents cannot come between them."""
+        """Check the file and replace it.
+
+        With no await between check and write, parallel agents cannot come between them.
+        """
         path = self.workspace.places(ctx).resolve(values["file_path"])
         self._plan(ctx, path, values)  # A call that cannot work makes no folders.
         try:
@@ -98,6 +103,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Write(_Change):
+    """The tool that creates a file, or replaces one that the agent has read."""
+
     description = "Create a file, or replace one that you have read."
     fields = {"file_path": str, "content": str}
 
@@ -116,6 +123,8 @@ class Write(_Change):
 
 
 class Edit(_Change):
+    """The tool that replaces exact text in a file."""
+
     description = "Replace exact text in a file. It must occur once, unless replace_all is set."
     fields = {"file_path": str, "old_string": str, "new_string": str, "replace_all": optional(bool)}
 
