@@ -30,7 +30,7 @@ class Box:
 
     @property
     def label(self) -> str:
-        notes = [*self.notes, *["needs approval"] * self.gated]
+        notes = [*self.notes, "needs approval"] if self.gated else self.notes
         return " ".join(f"{self.name} ({', '.join(notes)})".removesuffix(" ()").split())
 
 
@@ -85,7 +85,8 @@ def _box(tool: Tool, known: dict[str, Box], hooks: Sequence[Hook]) -> Box:
             if entries[MOST_TASKS:]:
                 box.links.append(("task", Box(f"{len(entries) - MOST_TASKS} more agents")))
         elif isinstance(member, Skills):
-            box.links += [("", Box("Skill", [f"{len(member)} skills"]))] * bool(len(member))
+            if len(member):
+                box.links.append(("", Box("Skill", [f"{len(member)} skills"])))
         else:
             tools = [member] if isinstance(member, Tool) else member.tools()
             box.links += [("", _box(one, known, hooks)) for one in tools]
@@ -97,7 +98,7 @@ def _ran(node: Node) -> Box:
     name = " → ".join([node.name, *node.speakers])
     box = Box(name, list(filter(None, [node.model, node.status])), node.kind in ("turn", "agent"))
     box.gated = bool(node.request and node.request.kind == "approval")
-    box.links = [("background" * child.background, _ran(child)) for child in node.children]
+    box.links = [("background" if child.background else "", _ran(child)) for child in node.children]
     return box
 
 
@@ -109,7 +110,8 @@ def _tree(box: Box, first: str, rest: str, seen: set[Box]) -> Iterator[str]:
     yield first + box.label
     for number, (how, target) in enumerate(box.links, 1):
         branch, below = ("└ ", "  ") if number == len(box.links) else ("├ ", "│ ")
-        yield from _tree(target, rest + branch + f"[{how}] " * bool(how), rest + below, seen)
+        tag = f"[{how}] " if how else ""
+        yield from _tree(target, rest + branch + tag, rest + below, seen)
 
 
 def _mermaid(roots: list[Box]) -> Iterator[str]:

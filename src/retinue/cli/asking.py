@@ -18,7 +18,7 @@ def dialogue(request: Request) -> Generator[str, str, Action | None]:
     if request.kind == "question":
         text = yield "Your answer (empty for later): "
         return partial(Session.answer, request=request.id, text=text) if text else None
-    always = f"[s]ession: {', '.join(request.grant)}, " * bool(request.grant)
+    always = f"[s]ession: {', '.join(request.grant)}, " if request.grant else ""
     question = {
         "approval": f"Approve? [y]es, {always}[n]o, [e]dit, [l]ater: ",
         "unknown-outcome": "Run it again? [y]es, [n]o, [a]nswer with its result, [l]ater: ",

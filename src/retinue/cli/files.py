@@ -85,10 +85,10 @@ def _settings_problems(project: Project) -> list[Definition]:
         if isinstance(spec, str) and spec not in own.models and not is_known_model(spec):
             cause = f"{spec!r} is not a model that we know."
             problems.append(Problem("error", 1, cause, "Write provider:name."))
+    if not problems:
+        return []
     path = os.path.join(project.base, "retinue.toml")
-    return [Definition(kind="agent", path=path, name=name or "", problems=problems)] * bool(
-        problems
-    )
+    return [Definition(kind="agent", path=path, name=name or "", problems=problems)]
 
 
 def _project(options: Namespace) -> Project:

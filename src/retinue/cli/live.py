@@ -76,7 +76,7 @@ def tree_line(branches: str, node: Node) -> Text:
         (branches, "dim"),
         (f"{SIGNS.get(node.status, '✗')} ", COLOURS.get(node.status, "red")),
         (one_line(node.name, 60), "bold" if node.kind in ("turn", "agent") else ""),
-        (f" {seconds:.0f}s" * (seconds >= 1), "cyan"),
+        (f" {seconds:.0f}s" if seconds >= 1 else "", "cyan"),
         (f" {details(node)}", "dim"),
         no_wrap=True,
         overflow="ellipsis",

@@ -53,7 +53,9 @@ def read_text(path: str, problems: list[Problem]) -> str:
         raise Unreadable(1, "It is saved as UTF-16, or is not text.", "Save it as UTF-8.")
     text = data.decode("utf-8", "replace").lstrip("\ufeff")
     if "\r" in text:
-        text = re.sub("\r+\n?", lambda ends: "\n" * (ends[0][-1] == "\n" or len(ends[0])), text)
+        text = re.sub(
+            "\r+\n?", lambda ends: "\n" if ends[0][-1] == "\n" else "\n" * len(ends[0]), text
+        )
     if (bad := text.find("\ufffd")) >= 0 and "\ufffd".encode() not in data:
         cause = "It holds bytes that are not UTF-8, which were replaced."
         problems.append(

@@ -80,7 +80,7 @@ def as_junit(trials: Sequence[Trial], link: Callable[[Trial], str]) -> str:
         suite = add(root, "testsuite", {key: f"{n:g}" for key, n in counts.items()}, name=model)
         for trial in own:
             runs[key := (trial.case.source, trial.case.name)] += 1
-            name = trial.case.name + f" [{runs[key]}]" * (runs[key] > 1)
+            name = f"{trial.case.name} [{runs[key]}]" if runs[key] > 1 else trial.case.name
             where = {"classname": model, "file": trial.case.source, "time": f"{trial.seconds:.3f}"}
             case = add(suite, "testcase", where, name=name)
             if trial.failures:

@@ -242,5 +242,5 @@ class _Reader(Reader):
         thought = (counts.get("output_tokens_details") or {}).get("thinking_tokens") or 0
         fresh = counts.get("input_tokens") or 0
         output = counts.get("output_tokens") or 0
-        self._context = (fresh + read + kept + output) * bool(self._usage.input_tokens)
+        self._context = fresh + read + kept + output if self._usage.input_tokens else 0
         self._usage += Usage(0, fresh + read + kept, output, read, kept, thought)

@@ -81,7 +81,7 @@ class GeminiModel(HttpModel):
         fields: Json = {"generationConfig": config}
         if request.system:
             fields["systemInstruction"] = {"parts": [{"text": request.system}]}
-        tools = [b'{"googleSearch":{}}'] * request.web_search
+        tools = [b'{"googleSearch":{}}'] if request.web_search else []
         if request.tools:
             tools.append(
                 b'{"functionDeclarations":[%b]}' % b",".join(self.encoded(request.tools, _tool))
@@ -186,7 +186,7 @@ class _Reader(Reader):
         cached = counts.get("cachedContentTokenCount", 0)
         read = counts.get("promptTokenCount", 0) + counts.get("toolUsePromptTokenCount", 0)
         written = counts.get("candidatesTokenCount", 0) + thought
-        self._context = (read + written) * bool(self._usage.input_tokens)
+        self._context = read + written if self._usage.input_tokens else 0
         self._usage += Usage(0, read, written, cached, 0, thought)
         if self._finish != "CONTINUATION" or not self._token:
             return None

@@ -24,7 +24,8 @@ class OllamaModel(ChatModel):
         """
         host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
         if "://" not in host:
-            host = f"http://{host}" + ":11434" * (not host.rpartition(":")[2].isdigit())
+            has_port = host.rpartition(":")[2].isdigit()
+            host = f"http://{host}" if has_port else f"http://{host}:11434"
         return super().default_url() or f"{host}/v1"
 
     async def reply(self, request: ModelRequest, sink: Sink) -> Reply:

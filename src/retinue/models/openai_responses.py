@@ -33,7 +33,9 @@ class ResponsesModel(HttpModel):
         if request.output and (schema := strict_schema(request.output)):
             held = {"type": "json_schema", "name": "result", "schema": schema, "strict": True}
             fields["text"] = {"format": held}
-        tools = self.encoded(request.tools, _tool) + [b'{"type":"web_search"}'] * request.web_search
+        tools = self.encoded(request.tools, _tool)
+        if request.web_search:
+            tools.append(b'{"type":"web_search"}')
         declared = b',"tools":[%b]' % b",".join(tools) if tools else b""
         items = self.encoded(request.messages, self._items)
         if request.system:  # Newer models put `instructions` last, where it is never cached.

@@ -105,9 +105,8 @@ class Bridge(Model):
         calls = [
             messages.ToolCallPart(call.name, call.arguments, call.id) for call in message.calls
         ]
-        return messages.ModelResponse(
-            [*[messages.TextPart(message.text)] * bool(message.text), *calls]
-        )
+        said = [messages.TextPart(message.text)] if message.text else []
+        return messages.ModelResponse([*said, *calls])
 
     def _ours(self, response: messages.ModelResponse) -> Reply:
         used = response.usage

@@ -46,7 +46,7 @@ def build(spec: str, **options: Any) -> Model:
     module, _, class_name = PROVIDERS[provider].where.rpartition(".")
     kind = getattr(import_module(f"retinue.models.{module}"), class_name)
     try:
-        model: Model = kind(*[name] * bool(name), **options)
+        model: Model = kind(name, **options) if name else kind(**options)
     except TypeError as error:
         raise ConfigError(f"The options for {spec} do not fit: {error}") from None
     return model

@@ -241,7 +241,9 @@ def _path_matcher(pattern: str, restricts: bool, source: str, root: str) -> Call
         base = os.path.normpath(base + fixed[0]).replace("//", "/")
         spec = glob[fixed.end() :]
         spec = "/**" if spec == "/" else spec  # It ends in a slash, and so names that folder.
-        lines = [spec, *[f"/{spec[:-3].lstrip('/')}"] * (spec.endswith("/**") and spec != "/**")]
+        lines = [spec]
+        if spec.endswith("/**") and spec != "/**":
+            lines.append(f"/{spec[:-3].lstrip('/')}")
         try:
             places = {base, os.path.realpath(base)}
             compiled = GitIgnoreSpec.from_lines(lines)

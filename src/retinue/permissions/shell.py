@@ -161,7 +161,8 @@ def _add_command(node: Node, parsed: Parsed) -> bool:
     if hides or program == "eval":
         tails += [inner.target for word in arguments[:50] for inner in parse(word).commands]
     # xargs adds arguments, so only a rule that ends in a wildcard can allow what it runs.
-    target = _joined(words) + " ..." * fed if safe else whole
+    added = " ..." if fed else ""
+    target = _joined(words) + added if safe else whole
     aliases = (whole, _joined(words), *tails)
     parsed.commands.append(
         Access("command", target, aliases, needs="exact" if runs_another else "any")

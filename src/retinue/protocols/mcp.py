@@ -239,9 +239,10 @@ async def _ask(ctx: Context, question: Json, live: bool) -> Json:
     lines = [
         question["message"],
         question.get("url", ""),
-        f"Fields: {', '.join(fields)}" * bool(fields),
+        f"Fields: {', '.join(fields)}" if fields else "",
     ]
-    lines.append("If the process that got this has ended, answering calls the tool again." * live)
+    if live:
+        lines.append("If the process that got this has ended, answering calls the tool again.")
     _, answer = await frame_of(ctx).request(
         "question", shape.schema, "\n".join(filter(None, lines)), check=check
     )

@@ -149,7 +149,9 @@ class Agent[Output = str](Speaker):
             frame.agent = self
             frame.depth = depth
             frame.speaking = frame.record
-            if self.model and self.name != (None if frame.record.parent else frame.record.tool):
+            # The session has already chosen the main agent's model.
+            is_main_agent = frame.record.parent is None and self.name == frame.record.tool
+            if self.model and not is_main_agent:
                 frame.model = setup.models.resolve(self.model, lambda: caller.model)
             if self.hooks:
                 frame.hooks = frame.hooks.plus(self.hooks)

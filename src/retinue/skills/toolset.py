@@ -197,7 +197,8 @@ class Skills(Toolset):
         if not forks and not arguments and first != ctx.path:
             return Outcome(f"The skill {skill.name} is already active. Follow its instructions.")
         if not self._project:
-            warn_of_project_keys(skill.definition, "hooks", *["agent"] * forks)
+            keys = ["hooks", "agent"] if forks else ["hooks"]
+            warn_of_project_keys(skill.definition, *keys)
         if self._trusted and not forks:
             pre_approve(ctx, skill.definition)
         body = await self.render(ctx, skill, arguments)

@@ -163,7 +163,12 @@ class HttpModel(Model):
         role = None
         for message, parts in zip(messages, self.encoded(messages, to_parts), strict=True):
             own = type(message) is Reply
-            pieces.append(b"," if own is role else b"]}," * (role is not None) + openings[own])
+            if own is role:
+                pieces.append(b",")
+            elif role is None:
+                pieces.append(openings[own])
+            else:
+                pieces.append(b"]}," + openings[own])
             pieces.append(parts)
             role = own
         pieces.append(b"]}")

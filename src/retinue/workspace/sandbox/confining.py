@@ -23,7 +23,8 @@ def wrap(plan: Plan, network: bool, folder: str) -> tuple[list[str], list[int]]:
         return ["/usr/bin/sandbox-exec", "-p", _seatbelt_profile(plan, network)], []
     emptied = [path for path in sorted({*EMPTIED, *home_folders()}) if os.path.isdir(path)]
     mounts = {os.path.realpath(path): ["--tmpfs"] for path in emptied}
-    for path in [*plan.readable, *[os.path.realpath("/etc/resolv.conf")] * network]:
+    resolver = [os.path.realpath("/etc/resolv.conf")] if network else []
+    for path in [*plan.readable, *resolver]:
         if any(is_inside(path, e) for e in emptied) and not any(
             is_inside(path, w) for w in plan.writable
         ):
@@ -45,7 +46,9 @@ def wrap(plan: Plan, network: bool, folder: str) -> tuple[list[str], list[int]]:
     program, writer = os.pipe()
     os.write(writer, _socket_filter())
     os.close(writer)
-    words = [shutil.which("bwrap") or "bwrap", "--unshare-all", *["--share-net"] * network]
+    words = [shutil.which("bwrap") or "bwrap", "--unshare-all"]
+    if network:
+        words.append("--share-net")
     words += ["--die-with-parent", "--cap-drop", "ALL", "--seccomp", str(program)]
     words += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
     for path in sorted(mounts):  # Each folder before what is in it.
@@ -102,8 +105,8 @@ def _seatbelt_profile(plan: Plan, network: bool) -> str:
 
     return "\n".join([
         "(version 1) (allow default) (deny file-write* network* appleevent-send lsopen)",
-        '(allow network* (remote ip "*:*") (local ip "*:*"))' * network,
-        '(allow network-outbound (literal "/private/var/run/mDNSResponder"))' * network,
+        '(allow network* (remote ip "*:*") (local ip "*:*"))' if network else "",
+        '(allow network-outbound (literal "/private/var/run/mDNSResponder"))' if network else "",
         paths("deny file-read-data", sorted(home_folders())),
         paths("allow file-read-data", [*plan.readable, *plan.writable]),
         paths("allow file-write*", [*plan.writable, "/dev", "/private/tmp"]),

@@ -42,7 +42,7 @@ class AskUserQuestion(WorkspaceTool):
             return Outcome(status="denied", note="Not run. Nobody can be asked, so decide alone.")
         lines = []
         for asked in questions:
-            lines.append(asked.question + " (one or more)" * asked.multiSelect)
+            lines.append(f"{asked.question} (one or more)" if asked.multiSelect else asked.question)
             for number, option in enumerate(asked.options, 1):
                 lines.append(f"  {number}. {option.label}: {option.description}".rstrip(": "))
         answer = await ctx.ask("\n".join(lines))

@@ -105,8 +105,11 @@ class Grep(_Search):
     async def run(self, ctx: Context, values: Any) -> Outcome:
         start = self.start(ctx, values)
         glob = values["glob"] or ""
-        match = [f"--regexp={values['pattern']}", *["--ignore-case"] * bool(values["-i"])]
-        match += ["--multiline", "--multiline-dotall"] * bool(values["multiline"])
+        match = [f"--regexp={values['pattern']}"]
+        if values["-i"]:
+            match.append("--ignore-case")
+        if values["multiline"]:
+            match += ["--multiline", "--multiline-dotall"]
         names = [f"--type={values['type']}"] if values["type"] else _by_name(glob)
         listing = await _ripgrep("--files-with-matches", *_LISTING, *match, *names, start)
         ordered = b"\0".join([*sorted(listing.split(b"\0")[:-1]), b""])
@@ -129,15 +132,18 @@ def _detail(values: Any, wanted: int) -> list[str]:
     if values["output_mode"] == "count":
         return ["--count"]
     around = values["-C"] or values["context"] or 0
-    return [
+    flags = [
         f"--max-count={wanted}",
         "--max-columns=500",
         "--max-columns-preview",
         f"--after-context={max(values['-A'] or around, 0)}",
         f"--before-context={max(values['-B'] or around, 0)}",
-        *["--line-number"] * (values["-n"] is not False),
-        *["--only-matching"] * bool(values["-o"]),
     ]
+    if values["-n"] is not False:
+        flags.append("--line-number")
+    if values["-o"]:
+        flags.append("--only-matching")
+    return flags
 
 
 def _page(lines: Iterable[str], offset: int | None, limit: int) -> Outcome:

@@ -76,7 +76,8 @@ def search(path: str, pattern: re.Pattern[str], options: Namespace) -> Iterator[
         first = text.count("\n", 0, match.start())
         hits.update(range(first, first + match[0].rstrip("\n").count("\n") + 1))
     if options.files_with_matches or options.count:
-        yield from [f"{path}:{len(hits)}\n" if options.count else f"{path}\0"] * bool(hits)
+        if hits:
+            yield f"{path}:{len(hits)}\n" if options.count else f"{path}\0"
         return
     before = int(options.before_context)
     after = int(options.after_context)
@@ -116,7 +117,11 @@ def main() -> None:
         found = [f"{p}\0" for p in sorted(files(options), key=os.path.getmtime, reverse=True)]
         sys.stdout.buffer.writelines(map(os.fsencode, found))
         return
-    flags = re.MULTILINE | re.IGNORECASE * options.ignore_case | re.DOTALL * options.multiline
+    flags = re.MULTILINE
+    if options.ignore_case:
+        flags |= re.IGNORECASE
+    if options.multiline:
+        flags |= re.DOTALL
     try:
         pattern = re.compile(options.regexp, flags)
     except re.error as error:

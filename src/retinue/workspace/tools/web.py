@@ -119,7 +119,8 @@ class WebFetch(WorkspaceTool):
             raise ToolError(f"{url} answered with HTTP {response.status}.")
         page = bytes(body[:MAX_PAGE])
         text = await in_thread(lambda: _as_text(page, response.content_type, response.charset))
-        return Outcome(text, note="Only its first 5 MB were fetched." * (len(body) > MAX_PAGE))
+        note = "Only its first 5 MB were fetched." if len(body) > MAX_PAGE else ""
+        return Outcome(text, note=note)
 
 
 def _as_text(body: bytes, kind: str, charset: str | None) -> str:
@@ -214,8 +215,9 @@ async def _by_provider(ctx: Context, query: str, allowed: list[str], blocked: li
     """
     if not ctx.model.searches:
         raise ToolError("No search service is set. Set BRAVE_API_KEY or SEARXNG_URL.")
-    limits = [f"Use only {', '.join(allowed)}."] * bool(allowed)
-    limits += [f"Do not use {', '.join(blocked)}."] * bool(blocked)
+    limits = [f"Use only {', '.join(allowed)}."] if allowed else []
+    if blocked:
+        limits.append(f"Do not use {', '.join(blocked)}.")
     system = " ".join(["Search the web for this, and report what the sources say.", *limits])
     reply = await Conversation(ctx).ask_aside(
         ModelRequest(system, (UserMessage(query),), web_search=True)
@@ -226,4 +228,4 @@ async def _by_provider(ctx: Context, query: str, allowed: list[str], blocked: li
         sources = [url for url in sources if _is_wanted(url, allowed, [*blocked, *_REDIRECTORS])]
         if not sources or len(sources) < len(reply.sources):
             text = "The report is left out: its sources are not all known to fit those domains."
-    return Outcome("\n".join([text, *["\nSources:"] * bool(sources), *sources]))
+    return Outcome("\n".join([text, "\nSources:", *sources]) if sources else text)

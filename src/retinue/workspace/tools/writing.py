@@ -119,7 +119,8 @@ class Write(_Change):
                 "You have seen only part of that file. Use Edit, or first read the rest, from "
                 f"line {seen.gaps[0][0]}."
             )
-        return "\ufeff" * old.startswith("\ufeff") + _with_ends_of(old, content).lstrip("\ufeff")
+        mark = "\ufeff" if old.startswith("\ufeff") else ""
+        return mark + _with_ends_of(old, content).lstrip("\ufeff")
 
 
 class Edit(_Change):
