@@ -19,16 +19,18 @@ MOST_TASKS = 20
 
 @dataclass(eq=False)
 class Box:
+    """One agent, tool or call in a drawing."""
+
     name: str
     notes: list[str] = field(default_factory=list)
     is_agent: bool = False
     gated: bool = False
     links: list[tuple[str, Box]] = field(default_factory=list)
-    """Each with how it is reached; empty for a plain call."""
+    """The boxes below it, each with how it is reached; that is empty for a plain call."""
 
     @property
     def label(self) -> str:
-        notes = [*self.notes, *["needs approval"] * self.gated]
+        notes = [*self.notes, "needs approval"] if self.gated else self.notes
         return " ".join(f"{self.name} ({', '.join(notes)})".removesuffix(" ()").split())
 
 
@@ -37,7 +39,10 @@ def draw(
     format: Literal["tree", "mermaid"] = "tree",
     hooks: Sequence[Hook] = (),
 ) -> str:
-    """`hooks` are a session's, whose permission rules are shown on the tools that they name."""
+    """Draw a team or a session's calls as text.
+
+    `hooks` are a session's, whose permission rules are shown on the tools that they name.
+    """
     roots = (
         list(map(_ran, subject.turns))
         if isinstance(subject, CallTree)
@@ -80,7 +85,8 @@ def _box(tool: Tool, known: dict[str, Box], hooks: Sequence[Hook]) -> Box:
             if entries[MOST_TASKS:]:
                 box.links.append(("task", Box(f"{len(entries) - MOST_TASKS} more agents")))
         elif isinstance(member, Skills):
-            box.links += [("", Box("Skill", [f"{len(member)} skills"]))] * bool(len(member))
+            if len(member):
+                box.links.append(("", Box("Skill", [f"{len(member)} skills"])))
         else:
             tools = [member] if isinstance(member, Tool) else member.tools()
             box.links += [("", _box(one, known, hooks)) for one in tools]
@@ -92,7 +98,7 @@ def _ran(node: Node) -> Box:
     name = " → ".join([node.name, *node.speakers])
     box = Box(name, list(filter(None, [node.model, node.status])), node.kind in ("turn", "agent"))
     box.gated = bool(node.request and node.request.kind == "approval")
-    box.links = [("background" * child.background, _ran(child)) for child in node.children]
+    box.links = [("background" if child.background else "", _ran(child)) for child in node.children]
     return box
 
 
@@ -104,7 +110,8 @@ def _tree(box: Box, first: str, rest: str, seen: set[Box]) -> Iterator[str]:
     yield first + box.label
     for number, (how, target) in enumerate(box.links, 1):
         branch, below = ("└ ", "  ") if number == len(box.links) else ("├ ", "│ ")
-        yield from _tree(target, rest + branch + f"[{how}] " * bool(how), rest + below, seen)
+        tag = f"[{how}] " if how else ""
+        yield from _tree(target, rest + branch + tag, rest + below, seen)
 
 
 def _mermaid(roots: list[Box]) -> Iterator[str]:

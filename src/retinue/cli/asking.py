@@ -18,7 +18,7 @@ def dialogue(request: Request) -> Generator[str, str, Action | None]:
     if request.kind == "question":
         text = yield "Your answer (empty for later): "
         return partial(Session.answer, request=request.id, text=text) if text else None
-    always = f"[s]ession: {', '.join(request.grant)}, " * bool(request.grant)
+    always = f"[s]ession: {', '.join(request.grant)}, " if request.grant else ""
     question = {
         "approval": f"Approve? [y]es, {always}[n]o, [e]dit, [l]ater: ",
         "unknown-outcome": "Run it again? [y]es, [n]o, [a]nswer with its result, [l]ater: ",
@@ -46,7 +46,7 @@ def dialogue(request: Request) -> Generator[str, str, Action | None]:
 async def approve_with(
     session: Session[Any], request_id: str | None, changes: Json | None, always: bool | str = False
 ) -> Result[Any]:
-    """The arguments that are not named stay as they were."""
+    """Approve a request with some arguments changed. Those that are not named stay as they were."""
     if changes is not None:
         matches = [r for r in await session.pending() if request_id in (None, r.id)]
         if len(matches) == 1:

@@ -16,12 +16,15 @@ from retinue.tree import CallTree, Node
 
 
 class LiveView:
-    """Drawn only between events and ticks, on the event loop's thread."""
+    """The live display of a running turn.
+
+    It is drawn only between events and ticks, on the event loop's thread.
+    """
 
     def __init__(self, earlier: Iterable[Event]) -> None:
         self._tree = CallTree(earlier)
         self._turn: Node | None = None
-        """The one that last did something."""
+        """The turn that last did something."""
         self._answer: list[str] = []
         self._retry = ""
         self._spinner = Spinner("dots", style="cyan")
@@ -73,7 +76,7 @@ def tree_line(branches: str, node: Node) -> Text:
         (branches, "dim"),
         (f"{SIGNS.get(node.status, '✗')} ", COLOURS.get(node.status, "red")),
         (one_line(node.name, 60), "bold" if node.kind in ("turn", "agent") else ""),
-        (f" {seconds:.0f}s" * (seconds >= 1), "cyan"),
+        (f" {seconds:.0f}s" if seconds >= 1 else "", "cyan"),
         (f" {details(node)}", "dim"),
         no_wrap=True,
         overflow="ellipsis",

@@ -16,12 +16,16 @@ _KEY_LINE = re.compile(r"^[\s*#>-]{0,8}([A-Za-z][\w -]{0,30}?)\**[:：]", re.MUL
 
 
 class Unreadable(Exception):
+    """Raised for a file that cannot be read. Its `problem` says why."""
+
     def __init__(self, line: int, cause: str, mend: str) -> None:
         self.problem = Problem("error", line, cause, mend)
 
 
 @dataclass(slots=True)
 class Framed:
+    """A file's text, split into its header and its body."""
+
     header: str
     header_line: int
     """The number of the header's first line."""
@@ -49,7 +53,9 @@ def read_text(path: str, problems: list[Problem]) -> str:
         raise Unreadable(1, "It is saved as UTF-16, or is not text.", "Save it as UTF-8.")
     text = data.decode("utf-8", "replace").lstrip("\ufeff")
     if "\r" in text:
-        text = re.sub("\r+\n?", lambda ends: "\n" * (ends[0][-1] == "\n" or len(ends[0])), text)
+        text = re.sub(
+            "\r+\n?", lambda ends: "\n" if ends[0][-1] == "\n" else "\n" * len(ends[0]), text
+        )
     if (bad := text.find("\ufffd")) >= 0 and "\ufffd".encode() not in data:
         cause = "It holds bytes that are not UTF-8, which were replaced."
         problems.append(
@@ -84,7 +90,10 @@ def _starts_with_key(header: str) -> bool:
 
 
 def _refuse_lost_fences(text: str) -> None:
-    """Read as plain Markdown, such a file would lose its restrictions."""
+    """Raise `Unreadable` for a header that has lost its `---` lines.
+
+    Read as plain Markdown, such a file would lose its restrictions.
+    """
     top = text[:3000].split("\n")[:20]
     keyed = [
         (number, line.strip(), match[1])

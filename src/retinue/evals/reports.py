@@ -34,7 +34,7 @@ def summary(trials: Sequence[Trial]) -> Json:
 
 
 def routing(trials: Sequence[Trial]) -> dict[str, Counter[str]]:
-    """For the first skill or agent that a case expects: how often it, or else which, was used."""
+    """Count, for the first skill or agent that a case expects, how often it or another was used."""
     table: dict[str, Counter[str]] = {}
     for trial in trials:
         if (uses := trial.case.expect.uses) is not None:
@@ -80,7 +80,7 @@ def as_junit(trials: Sequence[Trial], link: Callable[[Trial], str]) -> str:
         suite = add(root, "testsuite", {key: f"{n:g}" for key, n in counts.items()}, name=model)
         for trial in own:
             runs[key := (trial.case.source, trial.case.name)] += 1
-            name = trial.case.name + f" [{runs[key]}]" * (runs[key] > 1)
+            name = f"{trial.case.name} [{runs[key]}]" if runs[key] > 1 else trial.case.name
             where = {"classname": model, "file": trial.case.source, "time": f"{trial.seconds:.3f}"}
             case = add(suite, "testcase", where, name=name)
             if trial.failures:

@@ -14,6 +14,8 @@ from retinue.runtime.frame import Frame, frame_of
 
 
 class Budget(Hook):
+    """Enforces a turn's limits in tokens, dollars and seconds on each model request."""
+
     def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
         limits = frame.run.setup.limits

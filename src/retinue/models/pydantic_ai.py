@@ -14,7 +14,10 @@ with needs("providers"):
 
 
 class Bridge(Model):
-    """`model` is a pydantic-ai model, or its name. Retries are left to the vendor's own SDK."""
+    """A pydantic-ai model as a `Model`.
+
+    `model` is such a model, or its name. Retries are left to the vendor's own SDK.
+    """
 
     at_vendor = True
 
@@ -102,9 +105,8 @@ class Bridge(Model):
         calls = [
             messages.ToolCallPart(call.name, call.arguments, call.id) for call in message.calls
         ]
-        return messages.ModelResponse(
-            [*[messages.TextPart(message.text)] * bool(message.text), *calls]
-        )
+        said = [messages.TextPart(message.text)] if message.text else []
+        return messages.ModelResponse([*said, *calls])
 
     def _ours(self, response: messages.ModelResponse) -> Reply:
         used = response.usage
@@ -133,7 +135,7 @@ class Bridge(Model):
 
 
 def _finish_reason(response: messages.ModelResponse) -> str | None:
-    """pydantic-ai's word for it, or the server's own where pydantic-ai does not know that one."""
+    """Return pydantic-ai's finish reason, or the server's own if pydantic-ai does not know it."""
     reason = response.finish_reason
     servers = (response.provider_details or {}).get("finish_reason")
     if response.state != "complete" and reason != "content_filter":

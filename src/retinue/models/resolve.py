@@ -46,7 +46,7 @@ def build(spec: str, **options: Any) -> Model:
     module, _, class_name = PROVIDERS[provider].where.rpartition(".")
     kind = getattr(import_module(f"retinue.models.{module}"), class_name)
     try:
-        model: Model = kind(*[name] * bool(name), **options)
+        model: Model = kind(name, **options) if name else kind(**options)
     except TypeError as error:
         raise ConfigError(f"The options for {spec} do not fit: {error}") from None
     return model
@@ -108,7 +108,10 @@ class Models:
         )
 
     def resolve(self, spec: Choice, caller: Callable[[], Model]) -> Model:
-        """`caller` is asked only if need be, since a flow at the top may have no model."""
+        """Return the model for an agent's choice.
+
+        `caller` is asked only if need be, since a flow at the top may have no model.
+        """
         return self._explicit(spec) or self._at_provider(str(spec), caller(), self.main)
 
     def may_choose(self, spec: str) -> bool:
@@ -119,7 +122,10 @@ class Models:
         return spec in self._aliases or not names_provider(spec) or free
 
     def _explicit(self, spec: Choice, *, strict: bool = False) -> Model | None:
-        """None for a tier or a bare name, which means something only at a provider."""
+        """Build the model that a choice names outright.
+
+        None for a tier or a bare name, which means something only at a provider.
+        """
         if isinstance(spec, Model):
             return spec
         key = spec if isinstance(spec, str) else ""

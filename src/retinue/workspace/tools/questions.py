@@ -26,6 +26,8 @@ class Question:
 
 
 class AskUserQuestion(WorkspaceTool):
+    """The tool with which a model puts questions to the user."""
+
     description = "Ask the user up to four questions, when only they can decide."
     kind = "flow"
     read_only = True
@@ -40,7 +42,7 @@ class AskUserQuestion(WorkspaceTool):
             return Outcome(status="denied", note="Not run. Nobody can be asked, so decide alone.")
         lines = []
         for asked in questions:
-            lines.append(asked.question + " (one or more)" * asked.multiSelect)
+            lines.append(f"{asked.question} (one or more)" if asked.multiSelect else asked.question)
             for number, option in enumerate(asked.options, 1):
                 lines.append(f"  {number}. {option.label}: {option.description}".rstrip(": "))
         answer = await ctx.ask("\n".join(lines))

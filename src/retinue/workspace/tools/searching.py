@@ -26,6 +26,8 @@ _LISTING = ("--hidden", "--no-require-git", "--glob=!.git", "--null")
 
 
 class _Search(WorkspaceTool):
+    """The base of Glob and Grep, which keeps to the files that the agent may read."""
+
     kind = "read"
     read_only = True
 
@@ -42,7 +44,10 @@ class _Search(WorkspaceTool):
         return path
 
     def readable(self, ctx: Context, start: str, listing: bytes, glob: str) -> Iterator[str]:
-        """The call was allowed for `start`, which covers all below it but secrets and rules."""
+        """Yield the listed files that fit the glob and may be read.
+
+        The call was allowed for `start`, which covers all below it but secrets and rules.
+        """
         places = self.workspace.places(ctx)
         policy = Policy.at(ctx)
         fits = _matcher(glob)
@@ -67,6 +72,8 @@ class _Search(WorkspaceTool):
 
 
 class Glob(_Search):
+    """The tool that finds files by a pattern for their paths."""
+
     description = "Find files by a pattern such as src/**/*.py, newest first. Honours .gitignore."
     fields = {"pattern": str, "path": optional(str), "offset": optional(int)}
 
@@ -82,6 +89,8 @@ class Glob(_Search):
 
 
 class Grep(_Search):
+    """The tool that searches files' contents with a regular expression."""
+
     description = "Search files with a regular expression. Honours .gitignore."
     fields = {
         "pattern": str,
@@ -96,8 +105,11 @@ class Grep(_Search):
     async def run(self, ctx: Context, values: Any) -> Outcome:
         start = self.start(ctx, values)
         glob = values["glob"] or ""
-        match = [f"--regexp={values['pattern']}", *["--ignore-case"] * bool(values["-i"])]
-        match += ["--multiline", "--multiline-dotall"] * bool(values["multiline"])
+        match = [f"--regexp={values['pattern']}"]
+        if values["-i"]:
+            match.append("--ignore-case")
+        if values["multiline"]:
+            match += ["--multiline", "--multiline-dotall"]
         names = [f"--type={values['type']}"] if values["type"] else _by_name(glob)
         listing = await _ripgrep("--files-with-matches", *_LISTING, *match, *names, start)
         ordered = b"\0".join([*sorted(listing.split(b"\0")[:-1]), b""])
@@ -120,15 +132,18 @@ def _detail(values: Any, wanted: int) -> list[str]:
     if values["output_mode"] == "count":
         return ["--count"]
     around = values["-C"] or values["context"] or 0
-    return [
+    flags = [
         f"--max-count={wanted}",
         "--max-columns=500",
         "--max-columns-preview",
         f"--after-context={max(values['-A'] or around, 0)}",
         f"--before-context={max(values['-B'] or around, 0)}",
-        *["--line-number"] * (values["-n"] is not False),
-        *["--only-matching"] * bool(values["-o"]),
     ]
+    if values["-n"] is not False:
+        flags.append("--line-number")
+    if values["-o"]:
+        flags.append("--only-matching")
+    return flags
 
 
 def _page(lines: Iterable[str], offset: int | None, limit: int) -> Outcome:
@@ -155,7 +170,7 @@ def _alternatives(glob: str) -> list[str]:
 
 
 def _matcher(glob: str) -> Callable[[str], bool]:
-    """A glob without a slash matches at any depth."""
+    """Compile a glob into a test of paths. One without a slash matches at any depth."""
     negated = glob.startswith("!")
     glob = glob.removeprefix("!") or "*"
     glob = re.sub(r"^\.?/", "", glob) if "/" in glob else f"**/{glob}"
@@ -175,7 +190,10 @@ def _matcher(glob: str) -> Callable[[str], bool]:
 
 
 def _by_name(glob: str) -> list[str]:
-    """A first sieve. It is a file type, since ripgrep's own --glob would override .gitignore."""
+    """Return ripgrep's flags for a first filter by file name.
+
+    They use a file type, since ripgrep's own --glob would override .gitignore.
+    """
     name = glob.rpartition("/")[2]
     if not re.fullmatch(r"[\w*?.-]*\.([\w]+|\{[\w,]+\})", name) or glob[0] == "!":
         return []
