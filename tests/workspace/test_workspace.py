@@ -13,6 +13,7 @@ from support.folders import cli, cli_json, markdown, wait_until, write
 from support.workspaces import git, needs_sandbox, repository, running, use
 
 from retinue import Agent, Session, Workspace, tool
+from retinue.errors import ConfigError
 from retinue.messages import Reply
 from retinue.testing import ScriptedModel, call
 from retinue.workspace import Sandbox
@@ -537,3 +538,8 @@ async def test_a_command_cannot_write_the_agent_files_of_a_python_package(tmp_pa
     await use(tmp_path, bash("echo x | tee agents/a.md agents/new.md agents/code.py"))
     assert (tmp_path / "agents/a.md").read_text() == "kept"
     assert not (tmp_path / "agents/new.md").exists() and (tmp_path / "agents/code.py").exists()
+
+
+def test_text_does_not_open_a_sandboxs_network():
+    with pytest.raises(ConfigError, match="True or False"):
+        Sandbox(network="false")

@@ -168,6 +168,7 @@ class Chat:
         session = session_in(self._project, launch, self._session.id, self._session.store)
         self._note(f"The model is now {self._model_of(session, launch)}.")
         self._session = session
+        self._launch = launch
 
     def _start(self, action: Action, request: str = "") -> None:
         async def work() -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from retinue.definitions.discovery import is_inside, up_to_git_root
+from retinue.errors import ConfigError
 from retinue.permissions.rules import Access, Rule
 from retinue.permissions.secrets import SECRET_ENDINGS, SECRET_NAME
 from retinue.workspace.places import GIT_CONTROLS, PROTECTED_NAMES, Places
@@ -30,6 +31,10 @@ class Sandbox:
     network: bool = False
     env: Sequence[str] = ()
     """Variables to pass on. This also holds when the sandbox is off."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.enabled, bool) and isinstance(self.network, bool)):
+            raise ConfigError("A sandbox's `enabled` and `network` are True or False.")
 
 
 @dataclass
