@@ -22,6 +22,7 @@ from retinue.errors import KeyReused, RequestError, StoreError, UnknownSession
 from retinue.journal.codec import encode
 from retinue.runtime.history import History
 from retinue.runtime.history.forgetting import forget
+from retinue.runtime.history.snapshots import restored, snapshot_of
 
 pytestmark = pytest.mark.usefixtures("each_store")
 TRIALS, STEPS = 12, 25
@@ -219,6 +220,7 @@ class Trial:
             fresh.extend(stored)
             forget(fresh, [turn for key, turn in fresh.turns.items() if key not in history.turns])
             fresh.snapshot_at = history.snapshot_at
+            assert spelt_out(restored(snapshot_of(history))) == spelt_out(history)
             assert spelt_out(history) == spelt_out(fresh)
         assert await self.session.result() == await self.open().result()
 

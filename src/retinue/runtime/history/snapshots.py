@@ -52,6 +52,8 @@ class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if found := _classes().get((module, name)):
             return found
+        if (module, name) == ("msgspec._utils", "rebuild"):  # How msgspec pickles an event.
+            return lambda kind, values: kind(**values)
         raise pickle.UnpicklingError(f"A snapshot cannot hold {module}.{name}.")
 
 
