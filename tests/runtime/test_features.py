@@ -65,7 +65,8 @@ async def test_a_slot_gives_back_its_type_and_refuses_another(is_async):
     visits = Slot("visits", list[Visit])
 
     def visit(ctx: Context, day: str) -> str:
-        visits.set(ctx, [*(visits.get(ctx) or []), {"day": day}])
+        made = {"day": day} if day == "soon" else Visit(day=day)
+        visits.set(ctx, [*(visits.get(ctx) or []), made])
         Conversation(ctx).pin("visits", "Visits", day)
         return repr(visits.get(ctx)[0].day)
 
@@ -141,3 +142,24 @@ async def test_a_tool_cannot_part_its_call_from_its_result():
 
     session = Session(scripted("main", call("meddle"), echo, tools=[meddle]))
     assert "cannot change while its calls run" in (await session.send("go")).output
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (float, float("inf")),
+        (list[float], [1.0, float("nan")]),
+        (int, "3"),
+        (str | date, date(2026, 1, 2)),
+    ],
+)
+async def test_a_slot_refuses_what_would_not_read_back(kind, value):
+    slot, found = Slot("value", kind), []
+
+    async def put(ctx: Context) -> None:
+        with pytest.raises(TypeError, match="does not fit the slot value"):
+            slot.set(ctx, value)
+        found.append(slot.keys(ctx))
+
+    await Session(scripted("main", call("put"), "done", tools=[put])).send("go")
+    assert found == [[]]

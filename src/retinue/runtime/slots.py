@@ -1,5 +1,6 @@
 """Slots: typed data that a feature keeps for a conversation, a turn or the calls below one."""
 
+import reprlib
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -74,9 +75,12 @@ class Slot[T]:
         from retinue.runtime.shapes.schema import to_json
 
         try:
-            return self._shape.dump(self._shape.load(to_json(value)))
+            stored = self._shape.dump(self._shape.load(to_json(value)))
+            if (read := self._shape.load(stored)) != value:
+                raise ValueError(f"it would read back as {reprlib.repr(read)}")
         except (ToolError, ValueError) as error:
             raise TypeError(f"That does not fit the slot {self.name}: {error}.") from None
+        return stored
 
     @cached_property
     def _shape(self) -> Shape:
