@@ -135,7 +135,10 @@ def _as_text(body: bytes, kind: str, charset: str | None) -> str:
         return well_formed(re.sub(r"\n{3,}", "\n\n", text).strip())
     if b"\0" in body[:8192]:
         raise ToolError(f"It is {kind}, not text.")
-    return well_formed(body.decode(charset or "utf-8", "replace"))
+    try:
+        return well_formed(body.decode(charset or "utf-8", "replace"))
+    except LookupError:
+        raise ToolError(f"It is in an unknown encoding, {charset}.") from None
 
 
 def has_search_service() -> bool:
