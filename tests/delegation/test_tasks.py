@@ -10,7 +10,8 @@ from support.folders import cli, cli_json, example, markdown, start, wait_until,
 from support.teams import REVIEW
 from support.workspaces import git, needs_sandbox, repository, running
 
-from retinue import Agent, Session, Tasks, Workspace
+from retinue import Agent, Session, Tasks, Workspace, tool
+from retinue.messages import UserMessage
 from retinue.models import resolve
 from retinue.project import load_tasks
 from retinue.testing import ScriptedModel, call
@@ -341,3 +342,32 @@ def test_the_notice_names_the_gemini_key_that_is_sent(monkeypatch, caplog):
     monkeypatch.setenv("GOOGLE_API_KEY", "other")
     resolve.unconfigured_choice()
     assert "GOOGLE_API_KEY is set" in caplog.text
+
+
+async def test_a_report_that_comes_during_a_pause_is_not_a_later_turns_to_answer():
+    @tool(approval=True)
+    def pay() -> str:
+        return "paid"
+
+    tools = [pay, Tasks([scripted("worker", "FOUND")])]
+    both = [task(run_in_background=True), call("pay")]
+    model = ScriptedModel(both, *[lambda request: request.messages[-1].text] * 3)
+    session = Session(Agent("main", model=model, tools=tools))
+    await session.send("start")
+    assert (await session.send("What time is it?")).output == "What time is it?"
+    assert (await session.approve()).status == "done"
+    given = [one for one in model.requests[-1].messages if isinstance(one, UserMessage)]
+    assert sum("FOUND" in one.text for one in given) == 1
+
+
+async def test_a_result_can_be_fetched_again_after_a_summary():
+    moves = {"start": task(), "What was it?": call("TaskOutput", task_id="t1")}
+
+    def step(request):
+        text = request.messages[-1].text
+        return "A summary." if request.aside else moves.get(text, text)
+
+    session = Session(scripted("main", step, step, tools=[Tasks([scripted("worker", "FOUND")])]))
+    await session.send("start")
+    await session.send("/compact")
+    assert "FOUND" in (await session.send("What was it?")).output

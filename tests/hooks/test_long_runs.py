@@ -73,7 +73,13 @@ async def test_skills_the_catalogue_todos_and_open_tasks_survive_compaction(tmp_
     events = await session.events()
     assert sum(isinstance(event, Compacted) for event in events) >= 2
     assert sum(isinstance(e, ModelReplied) and e.agent == "main" for e in events) >= 61
-    for text in ("SUMMARY", "Always  say\n\nSENTINEL.", "[ ] FINISH", "t1 (slow)", "THE REQUEST"):
+    for text in (
+        "SUMMARY",
+        "Always  say\n\nSENTINEL.",
+        "[ ] FINISH",
+        "t1 is unfinished: slow",
+        "THE REQUEST",
+    ):
         assert seen[0].messages[0].text.count(text) == 1
     assert "House style." in seen[0].system
     await Session(agent, id=session.id).send("more")

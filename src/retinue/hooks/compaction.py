@@ -25,6 +25,8 @@ SMALLEST = 4000
 """Tokens below which a window that was guessed is not made smaller still."""
 LONGEST_MESSAGE = 4
 """The most chunks of one message that are read. A longer one has never been in any window."""
+LONGEST_TASK = 1000
+"""The most characters that are kept about one unfinished task."""
 TOO_LONG = "The message is too long for this model. Send less, or give the agent a file to read."
 INSTRUCTIONS = (
     "Summarise this record of an agent's work, so that the agent can go on from the summary alone. "
@@ -103,7 +105,7 @@ async def compact(conversation: Conversation, window: int, kept: float = KEPT) -
     lost = [one for place in range(cut) if place != present for one in messages[place].media]
     if lost:
         kinds = ", ".join(sorted({one.mime for one in lost}))
-        parts.append(f"Its attachments ({kinds}) are no longer shown. Get any that you need again.")
+        parts.append(f"Earlier attachments ({kinds}) are no longer shown. Get any that you need.")
     conversation.summarise(cut, "\n\n".join(parts))
     return True
 
@@ -170,7 +172,7 @@ def _kept(conversation: Conversation, later: Sequence[Message], window: int) -> 
         task = task.replace(text, "")
         if not any(text in message.text for message in later):
             yield f"{heading}:\n{_clipped(text, int(window * CHUNK * 3))}"
-    if running := [f"{id} ({tool})" for id, tool in conversation.running_tasks.items()]:
-        yield f"Your tasks that are still running: {', '.join(running)}."
+    for task_id, state in conversation.running_tasks.items():
+        yield f"Your task {task_id} is unfinished: {_clipped(state, LONGEST_TASK)}"
     if 0 < len(task) < window // 2 and all(one.text != conversation.task for one in later):
         yield f"The present request was:\n{task}"

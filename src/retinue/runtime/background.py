@@ -21,7 +21,6 @@ from retinue.runtime.frame import Frame, frame_of
 from retinue.runtime.history.forgetting import bring_back
 from retinue.runtime.history.records import DEFERRED, REPORTED, STOPPED, TOLD, CallRecord
 from retinue.runtime.history.transcript import first_page
-from retinue.runtime.names import choices
 from retinue.runtime.shapes.fields import shape_of
 from retinue.runtime.speaking import await_thread, what_it_needs
 from retinue.runtime.toolbox import Unusable
@@ -75,7 +74,8 @@ async def catch_up(frame: Frame) -> bool:
         await await_thread(frame)
     if thread.tasks and (not progress.answer or _has_news(frame)):
         for task in _unreported(frame):
-            await _give_notice(frame, task)
+            if not _is_for_another_turn(frame, task):
+                await _give_notice(frame, task)
     if not progress.answer and (thread.writer is not record or not progress.due):
         asked = wrapped("request", "", (record.brief or "")[:500])
         frame.run.record(MessageAdded(f"{GO_ON}\n{asked}", "notice", path=frame.path))
@@ -126,6 +126,12 @@ def _unreported(frame: Frame) -> list[CallRecord]:
     ]
 
 
+def _is_for_another_turn(frame: Frame, task: CallRecord) -> bool:
+    """Whether an open turn will answer this report. A deferred call's is news for any turn."""
+    is_elsewhere = task.root is not frame.record.root and task.root in frame.run.history.open_turns
+    return is_elsewhere and not task.placeholder
+
+
 def _has_news(frame: Frame) -> bool:
     return any(task.owner is frame.record for task in _unreported(frame))
 
@@ -153,17 +159,25 @@ async def find_task(frame: Frame, task_id: str) -> CallRecord:
         if task and task.path not in run.history.calls:
             bring_back(run.history, frame.thread, task, whole)
     if task_id not in tasks:
-        raise ToolError(f"You started no task {task_id}. {choices(task_id, tasks)}")
+        unfinished = ", ".join(one.task_id for one in tasks.values() if not one.outcome) or "none"
+        raise ToolError(
+            f"You started no task {task_id}. Use the id that you were given. "
+            f"Unfinished tasks: {unfinished}."
+        )
     return tasks[task_id]
 
 
 async def give_result(frame: Frame, task: CallRecord) -> Outcome:
-    """Return a finished task's result to a call that asks for it. It is given only once."""
+    """Return a finished task's result to a call that asks for it.
+
+    It is given only once, unless a summary may have replaced it.
+    """
     outcome = task.outcome
     assert outcome
     if task.background and not frame.thread.has(REPORTED, task.task_id):
         frame.set_slot(REPORTED, task.task_id, frame.path)
-    if task.background and frame.thread.slots[REPORTED][task.task_id] == frame.path:
+    is_first = task.background and frame.thread.slots[REPORTED][task.task_id] == frame.path
+    if is_first or frame.thread.measured:
         note = f"Task {task.task_id} is {outcome.status}. {outcome.note}".strip()
         return replace(await frame.run.outcome_of(task), note=note)
     return Outcome(f"Task {task.task_id} is {outcome.status}, and you already have its result.")

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from retinue.errors import ModelError
 from retinue.events import Compacted, MessageAdded, Outcome
-from retinue.messages import Message, Reply, ToolMessage, UserMessage, well_formed
+from retinue.messages import Message, Reply, ToolMessage, UserMessage, as_text, well_formed
 from retinue.models import ModelRequest
 from retinue.runtime.context import Context
 from retinue.runtime.extension import NextRequest, Tool
 from retinue.runtime.frame import frame_of
 from retinue.runtime.history.records import PINNED, REMARK
 from retinue.runtime.model_call import ask_aside
-from retinue.runtime.speaking import await_thread
+from retinue.runtime.speaking import await_thread, what_it_needs
 
 
 class Pinned(NamedTuple):
@@ -80,9 +80,13 @@ class Conversation:
 
     @property
     def running_tasks(self) -> dict[str, str]:
-        """The tool or agent of each unfinished task that it has started, by the task's id."""
-        tasks = self._frame.thread.tasks
-        return {task_id: task.tool for task_id, task in tasks.items() if not task.outcome}
+        """For each unfinished task, by its id: the call and what it waits for, as text."""
+        run = self._frame.run
+        return {
+            task_id: f"{task.tool} {as_text(task.arguments)}. {what_it_needs(run, task, 'It')}"
+            for task_id, task in self._frame.thread.tasks.items()
+            if not task.outcome
+        }
 
     @property
     def pinned(self) -> list[Pinned]:
