@@ -65,8 +65,7 @@ async def test_a_slot_gives_back_its_type_and_refuses_another(is_async):
     visits = Slot("visits", list[Visit])
 
     def visit(ctx: Context, day: str) -> str:
-        made = {"day": day} if day == "soon" else Visit(day=day)
-        visits.set(ctx, [*(visits.get(ctx) or []), made])
+        visits.set(ctx, [*(visits.get(ctx) or []), {"day": day}])
         Conversation(ctx).pin("visits", "Visits", day)
         return repr(visits.get(ctx)[0].day)
 
@@ -150,7 +149,7 @@ async def test_a_tool_cannot_part_its_call_from_its_result():
         (float, float("inf")),
         (list[float], [1.0, float("nan")]),
         (int, "3"),
-        (str | date, date(2026, 1, 2)),
+        (float | None, float("inf")),
     ],
 )
 async def test_a_slot_refuses_what_would_not_read_back(kind, value):

@@ -75,8 +75,10 @@ class Slot[T]:
         from retinue.runtime.shapes.schema import to_json
 
         try:
-            stored = self._shape.dump(self._shape.load(to_json(value)))
-            if (read := self._shape.load(stored)) != value:
+            written = to_json(value)
+            stored = self._shape.dump(self._shape.load(written))
+            read = self._shape.load(stored)
+            if read != value and to_json(read) != written:
                 raise ValueError(f"it would read back as {reprlib.repr(read)}")
         except (ToolError, ValueError) as error:
             raise TypeError(f"That does not fit the slot {self.name}: {error}.") from None
