@@ -96,3 +96,17 @@ def test_a_session_whose_id_needs_escaping_is_opened_and_approved(page, shop):
     expect(page.locator(".reply")).to_contain_text("Paid 24.90")
     page.goto(page.url.partition("#")[0] + "#/sessions/team/42")
     expect(page.locator("main h2")).to_have_text("Typed one")
+
+
+def test_earlier_turns_are_shown_on_request(page, server):
+    replies = [f"Reply {n}." for n in range(22)]
+    server.scripts = {"": replies}
+    for reply in replies:
+        send(page, "Next")
+        expect(page.locator(".reply").last).to_have_text(reply)
+    page.reload()
+    expect(page.locator(".reply")).to_have_text(replies[2:])
+    earlier = page.get_by_role("button", name="Show earlier turns")
+    earlier.click()
+    expect(page.locator(".reply")).to_have_text(replies)
+    expect(earlier).to_be_hidden()
