@@ -84,7 +84,8 @@ def bring_back(history: History, thread: Thread, task: CallRecord, whole: Histor
     shell.task_id = task.task_id
     shell.background = task.background
     history.calls[task.path] = thread.tasks[task.task_id] = shell
-    thread.slots.setdefault(REPORTED, {})[task.task_id] = task.path
+    if task.background:
+        thread.slots.setdefault(REPORTED, {})[task.task_id] = task.path
     return shell
 
 
