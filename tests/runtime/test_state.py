@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import uuid
-from dataclasses import asdict, make_dataclass
+from dataclasses import asdict, dataclass, make_dataclass
 from datetime import date
 from types import SimpleNamespace
 
@@ -247,12 +247,27 @@ def by_assignment(ctx):
     return ctx.state["pages"]
 
 
+def by_keeping(ctx):
+    pages = ctx.state.get("pages", [])
+    ctx.state["pages"] = pages
+    return pages
+
+
+def by_keeping_a_part(ctx):
+    if "crawl" in ctx.state:
+        return ctx.state["crawl"]["pages"]
+    ctx.state["crawl"] = {"pages": (pages := [])}
+    return pages
+
+
 def nested(ctx):
     return ctx.state.setdefault("crawl", {"sites": [{"pages": []}]})["sites"][0]["pages"]
 
 
 @pytest.mark.parametrize("in_thread", [False, True])
-@pytest.mark.parametrize("reach", [by_default, by_assignment, nested])
+@pytest.mark.parametrize(
+    "reach", [by_default, by_assignment, by_keeping, by_keeping_a_part, nested]
+)
 async def test_a_change_through_a_held_list_counts_once_after_a_resume(reach, in_thread):
     """The slow call holds the list, adds to it while the quick one holds it too, and is cut off."""
     reached, shared, added, ended, go_on = (threading.Event() for _ in range(5))
@@ -424,6 +439,105 @@ async def test_a_hooks_defaults_and_totals_survive_its_second_run(edit):
     assert (await Session(agent, id="s").state(), log) == ({"totals": totals}, [edit or 300, 100])
 
 
+@dataclass
+class Log:
+    lines: list
+
+
+@pytest.mark.parametrize("make", [lambda lines: lines, Log])
+async def test_calls_that_each_keep_a_part_of_one_value_count_once_after_a_resume(make):
+    go_on = asyncio.Event()
+
+    @tool(idempotent=True)
+    async def work(ctx: Context, name: str) -> None:
+        lines = []
+        ctx.state.setdefault("logs", {})[name] = log = make(lines)
+        await asyncio.sleep(0.01)
+        if name == "slow":
+            lines.append("one")
+            await go_on.wait()
+        await asyncio.sleep(0.01)
+        del log
+
+    calls = [call("work", name="slow"), call("work", name="quick")]
+    session = Session(scripted("main", calls, "end", tools=[work]))
+    async for event in session.stream("go"):
+        if isinstance(event, CallFinished):
+            await session.suspend()
+    go_on.set()
+    await session.resume()
+    expected = {"slow": make(["one"]), "quick": make([])}
+    assert await session.state() == {"logs": decode(encode(expected))}
+
+
+def keep_new_list(state, held, n):
+    state["list"] = held["list"] = [n]
+
+
+def keep_list(state, held, n):
+    held["list"] = state.get("list", [])
+    state["list"] = held["list"]
+
+
+def keep_map(state, held, n):
+    held["map"] = state.get("map", {"n": 0, "rows": []})
+    state["map"] = held["map"]
+
+
+def keep_row(state, held, n):
+    held["row"] = {"n": n}
+    state.setdefault("map", {"n": 0, "rows": []})["rows"].append(held["row"])
+
+
+def change_rows(state, held, n):
+    for row in held["map"]["rows"]:
+        row["n"] += 1
+
+
+USES = [
+    keep_new_list,
+    keep_list,
+    keep_map,
+    keep_row,
+    change_rows,
+    lambda state, held, n: held["list"].append(n),
+    lambda state, held, n: held["list"].pop(0) if held["list"] else None,
+    lambda state, held, n: held["row"].update(n=True),
+    lambda state, held, n: held["map"].update(n=held["map"]["n"] + 1),
+    lambda state, held, n: state.setdefault("list", []).insert(0, n),
+    lambda state, held, n: state.get("list", []).sort(),
+    lambda state, held, n: state.get("map", {}).update(last=n),
+    lambda state, held, n: state.get("map", {}).pop("last", None),
+    lambda state, held, n: json.dumps(state, sort_keys=True),
+    lambda state, held, n: json.dumps(held, sort_keys=True),
+]
+
+
+@pytest.mark.parametrize("seed", range(100))
+async def test_calls_that_keep_what_they_store_see_what_plain_python_would_show(seed):
+    chance = random.Random(seed)
+    done, all_done = [], asyncio.Barrier(3)
+
+    def nothing_held():
+        return {"list": [], "map": {"n": 0, "rows": []}, "row": {}}
+
+    async def work(ctx: Context, number: int) -> None:
+        held = nothing_held()
+        for use in chance.choices(USES, k=12):
+            done.append((number, use, use(ctx.state, held, len(done))))
+            for _ in range(chance.randrange(3)):
+                await asyncio.sleep(0)
+        await all_done.wait()
+
+    calls = [call("work", number=number) for number in range(3)]
+    session = Session(scripted("main", calls, "end", tools=[work]))
+    await session.send("go")
+    state, held = {}, [nothing_held() for _ in calls]
+    for n, (number, use, result) in enumerate(done):
+        assert result == use(state, held[number], n)
+    assert json.dumps(await session.state(), sort_keys=True) == json.dumps(state, sort_keys=True)
+
+
 def add_to_list(state, item):
     state["items"] = [*state.get("items", []), item]
 
@@ -566,7 +680,7 @@ def report(ctx: retinue.Context) -> None:
     print(ctx.state["count"], ctx.state["totals"]["n"], sorted(ctx.state["notes"]))
 
 sys.setswitchinterval(1e-4)
-key_locks.PATIENCE = key_locks.RECENT = 5  # So that a busy machine changes nothing.
+key_locks.PATIENCE = 1e-5  # As in a process so busy that a thread waits long for its turn.
 model = ScriptedModel([call("note", n=n) for n in range(5)], call("report"), "end")
 retinue.run(retinue.Agent("main", model=model, tools=[note, report]), "go")
 """

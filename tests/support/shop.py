@@ -47,7 +47,8 @@ class World:
 
 def deed_calls(deed, order):
     if deed == "both":
-        return [*deed_calls("pay", order), *deed_calls("charge", order), call("note", order=order)]
+        notes = [call("note", order=order), call("note", order=f"{order}b")]
+        return [*deed_calls("pay", order), *deed_calls("charge", order), *notes]
     return [call(deed, order=order, **({"price": 100} if deed == "pay" else {}))]
 
 
@@ -175,7 +176,9 @@ def tools_on(world):
 
     @tool(idempotent=True)
     async def note(ctx: Context, order: str) -> None:
-        ctx.state.setdefault("notes", []).append([ctx.path, date(2020, 1, 1)])
+        notes = ctx.state["notes"] = ctx.state.get("notes", [])
+        await world.dawdle()
+        notes.append([ctx.path, date(2020, 1, 1)])
         await world.dawdle()
 
     return pay, charge, hang, purge, note

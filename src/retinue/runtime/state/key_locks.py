@@ -1,53 +1,84 @@
 """Letting a thread finish `state[key] += 1`, which is a read and then a write."""
 
+import sys
 import threading
 import time
 from dataclasses import dataclass
+from traceback import walk_stack
 
 PATIENCE = 0.02
-"""Seconds that a thread which has read a key is given to write it."""
-RECENT = 0.5
-"""Seconds after which a read is no longer taken to lead to a write."""
+"""Seconds that a thread which has read a key, and is back in its own code, is given to write it."""
+LONGEST = 5.0
+"""Seconds after which a thread loses a key whatever it is doing, as when it polls without pause."""
 
 
 @dataclass(slots=True, eq=False)
 class _Read:
-    """A thread's recent read of a key, which may lead to a write."""
+    """A thread's latest read of a key, which may lead to a write."""
 
     thread: int
     time: float
-    is_back: bool = False
-    """Whether its thread is waiting for the state's lock, perhaps to write."""
 
 
 class KeyLocks:
     """A short lock for each key, taken by a use and given up by a change or after a moment.
 
-    `take` and `release` are called with `lock` held.
+    Its methods are called with `lock` held.
     """
 
     def __init__(self, lock: threading.RLock) -> None:
         self._released = threading.Condition(lock)
         self._reads: dict[str, _Read] = {}
-
-    def announce(self, key: str) -> None:
-        """Note that this thread is about to `take` a key, so that it keeps the key if it has it."""
-        if (read := self._reads.get(key)) and read.thread == threading.get_ident():
-            read.is_back = True
+        self._wanted: dict[int, str] = {}
+        """The key that each waiting thread is waiting for."""
 
     def take(self, key: str) -> None:
         thread = threading.get_ident()
         while (read := self._reads.get(key)) and read.thread != thread:
-            is_old = time.monotonic() - read.time > RECENT
-            if is_old or not (self._await_end(key, read) or read.is_back):
-                del self._reads[key]
-        read = self._reads.setdefault(key, _Read(thread, 0))
-        read.time = time.monotonic()
-        read.is_back = False
+            self._wanted[thread] = key
+            try:
+                self._wait_out(key, read)
+            finally:
+                del self._wanted[thread]
+        self._reads.setdefault(key, _Read(thread, 0)).time = time.monotonic()
 
     def release(self, key: str) -> None:
         if self._reads.pop(key, None):
             self._released.notify_all()
 
-    def _await_end(self, key: str, read: _Read) -> bool:
-        return self._released.wait_for(lambda: self._reads.get(key) is not read, PATIENCE)
+    def _wait_out(self, key: str, read: _Read) -> None:
+        """Wait until a read has led to its write, or end it if none seems to be coming."""
+        began = time.monotonic()
+        while self._reads.get(key) is read:
+            now = time.monotonic()
+            is_due = now - min(began, read.time) > PATIENCE
+            is_busy = _is_using_state(read.thread) and not self._waits_for_us(read.thread)
+            if now - began > LONGEST or (is_due and not is_busy):
+                del self._reads[key]
+            else:
+                self._released.wait(PATIENCE)
+
+    def _waits_for_us(self, thread: int) -> bool:
+        for _ in self._wanted:
+            read = self._reads.get(self._wanted[thread]) if thread in self._wanted else None
+            if read is None:
+                return False
+            thread = read.thread
+            if thread == threading.get_ident():
+                return True
+        return False
+
+
+def _is_using_state(thread: int) -> bool:
+    """Whether a thread is stopped within a use of the state.
+
+    Python switches threads nowhere else in `state[key] += 1`, and a busy process may leave one
+    stopped for any time.
+    """
+    frame = sys._current_frames().get(thread)
+    if frame is None:
+        return False
+    modules = [one.f_globals.get("__name__", "") for one, _ in walk_stack(frame)]
+    return modules[0].startswith("retinue.") or any(
+        module.startswith("retinue.runtime.state.") for module in modules
+    )

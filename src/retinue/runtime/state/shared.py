@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from msgspec.json import decode
 
@@ -29,6 +30,9 @@ from retinue.runtime.state.merging import (
     shifted,
     value_of,
 )
+
+if TYPE_CHECKING:
+    from retinue.runtime.state.kept import Kept
 
 
 class Author:
@@ -100,18 +104,20 @@ class State:
         """The authors that have used each key since they last saved."""
         self._holders: dict[str, Author] = {}
         """The author that last used each key, until that author next awaits something."""
+        self._last: dict[str, Author] = {}
+        """The author that last used each key."""
+        self._kept: dict[str, Kept[Author]] = {}
         self._unsaved: list[tuple[Author, Change]] = []
 
     def hold(self, key: str, author: Author) -> bool:
-        """Credit the coming changes under a key to an author. False if they already were."""
-        self._key_locks.announce(key)
+        """Credit the coming changes under a key to an author. False if nothing there is new."""
         with self.lock:
             self._key_locks.take(key)
+            has_news = self._align(key)
             if self._holders.get(key) is author:
-                return False
-            if self._users[key]:
-                self._compare(key, self._holders.get(key) or self._likely_author(key))
-            self._holders[key] = author
+                return has_news
+            self._take_over(key, author)
+            self._holders[key] = self._last[key] = author
             self._users[key].add(author)
             author.keys[key] = None
         with suppress(RuntimeError):  # A sync tool's thread has no loop, and never awaits.
@@ -147,6 +153,7 @@ class State:
     def note_change(self, key: str) -> None:
         """Release a key once a change has ended, so that another thread may use it."""
         with self.lock:
+            self._align(key)
             self._key_locks.release(key)
 
     def _note_use(self, key: str, use: Use) -> None:
@@ -158,13 +165,39 @@ class State:
         if author:
             self.hold(key, author)
 
-    def _likely_author(self, key: str) -> Author:
-        """Guess the author of a change through an unwatched list.
+    def _take_over(self, key: str, author: Author) -> None:
+        """Account for what a key's last author has done, and may still do through a kept value."""
+        last = self._last.get(key, author)
+        if last is not author and (key in self._kept or not last.record.outcome):
+            self._compare(key, last)
+            self._adopt(key, last)
 
-        In doubt, it is one that never runs again.
-        """
-        first, *others = self._users[key]
-        return Author(self, first.record, "") if others else first
+    def _adopt(self, key: str, keeper: Author) -> None:
+        from retinue.runtime.state.kept import Kept
+
+        if key in self.seen:
+            self._kept.setdefault(key, Kept()).adopt(self.values, key, keeper)
+
+    def _align(self, key: str) -> bool:
+        """Make kept values and their twins alike. True if a keeper had changed one."""
+        kept = self._kept.get(key)
+        if kept is None:
+            return False
+        running = [keeper for keeper in kept.keepers if not keeper.record.outcome]
+        if not running:
+            del self._kept[key]
+            return False
+        kept.update_originals()
+        changed = kept.changed()
+        if changed:
+            self._credit(key, self._last[key])
+            self._adopt(key, self._last[key])
+        for pair in changed:
+            keeper = pair.keeper if pair.keeper in running else running[0]
+            kept.update_twin(pair)
+            self._credit(key, keeper)
+            self._adopt(key, keeper)
+        return bool(changed)
 
     def _let_go(self, key: str, author: Author) -> None:
         with self.lock:
@@ -173,12 +206,10 @@ class State:
                 self._key_locks.release(key)
 
     def _collect(self, author: Author) -> None:
-        """Compare each key that an author has used.
-
-        It has just run, so a change that nobody else accounts for is its own.
-        """
+        """Compare each key that an author has used."""
         for key in list(author.keys):
-            self._compare(key, self._holders.get(key, author))
+            last = self._last.get(key, author)
+            self._compare(key, author if last.record.outcome else last)
 
     def _leave(self, key: str, author: Author) -> None:
         if self._holders.get(key) is author:
@@ -192,8 +223,17 @@ class State:
                 put(self.values, key, plain)
 
     def _compare(self, key: str, author: Author) -> None:
-        """Credit an author with whatever has changed under a key."""
+        """Credit whatever has changed under a key to its last author, or else to its keeper."""
+        self._align(key)
         author.write_back(key)
+        if kept := self._kept.get(key):
+            keeper = kept.keeper_of_changed_object()
+            if keeper and key not in self._holders:
+                author = keeper
+        self._credit(key, author)
+        self._align(key)
+
+    def _credit(self, key: str, author: Author) -> None:
         before = self.seen.get(key)
         try:
             now = encoded(self.values, key)

@@ -76,7 +76,7 @@ class WatchedDict(dict[Any, Any]):
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
         on_use = self._use(key, "probe")
-        watched = _WATCHED.get(type(default))
+        watched = WATCHED.get(type(default))
         with _lock:
             key = self._stored(key)
             super().setdefault(key, watched(default) if watched else default)
@@ -135,7 +135,7 @@ class Values(WatchedDict):
         return on_use
 
 
-_WATCHED: dict[type, type] = {list: WatchedList, dict: WatchedDict}
+WATCHED: dict[type, type] = {list: WatchedList, dict: WatchedDict}
 
 
 def _hand_out(base: Any, holder: Any, place: Any, on_use: OnUse) -> Any:
@@ -143,8 +143,8 @@ def _hand_out(base: Any, holder: Any, place: Any, on_use: OnUse) -> Any:
         # The holder's reference and this one. With no other, nobody can notice the swap.
         is_unshared = sys.getrefcount(base.__getitem__(holder, place)) == 2
         item = base.__getitem__(holder, place)
-        if is_unshared and type(item) in _WATCHED:
-            item = _WATCHED[type(item)](item)
+        if is_unshared and type(item) in WATCHED:
+            item = WATCHED[type(item)](item)
             base.__setitem__(holder, place, item)
     if isinstance(item, WatchedList | WatchedDict):
         item.on_use = on_use
