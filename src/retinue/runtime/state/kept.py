@@ -94,9 +94,9 @@ def _items(container: Any) -> Any:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    if len(one) != len(other) or not all(map(is_, one, other)):
-        return False
-    return isinstance(one, list) or all(map(is_, one.values(), other.values()))
+    if isinstance(one, dict):
+        return _is_same([*one, *one.values()], [*other, *other.values()])
+    return len(one) == len(other) and all(map(is_, one, other, strict=True))
 
 
 def _swapped(items: Any, by_identity: dict[int, Any]) -> Any:
