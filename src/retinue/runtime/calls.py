@@ -18,6 +18,7 @@ from retinue.runtime.history.records import CallRecord
 from retinue.runtime.names import legal_name
 from retinue.runtime.run import Stalled
 from retinue.runtime.settling import is_cancellation, settle
+from retinue.timeouts import Timeout
 
 MAX_NESTING = 40
 
@@ -181,16 +182,16 @@ async def _run_leaf(frame: Frame, tool: Tool, values: object) -> Outcome:
     elif run.lease.may_lapse:  # A process that froze may since have been replaced.
         await run.lease.commit()
     seconds = tool.timeout or run.setup.limits.tool_timeout
-    timer = asyncio.timeout(seconds)
+    timer = Timeout(seconds)
     try:
-        async with timer:
+        with timer:
             outcome = await tool.run(frame, values)
     except asyncio.CancelledError:  # Perhaps by a hook's own timer, and then the call goes on.
         frame.is_unknown = is_effect
         raise
     except Exception as error:
-        frame.is_unknown = is_effect and _is_timeout(error)
-        if not (isinstance(error, TimeoutError) and timer.expired()):
+        frame.is_unknown = is_effect and (timer.has_expired or _is_timeout(error))
+        if not (isinstance(error, TimeoutError) and timer.has_expired):
             raise
         if not is_effect:
             return Outcome(status="failed", note=f"{tool.name} timed out after {seconds:g} s.")

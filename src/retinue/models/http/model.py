@@ -20,7 +20,8 @@ from retinue.messages import Json, Message, Reply
 from retinue.models.base import Model, ModelRequest, Sink
 from retinue.models.failures import http_failure, with_status
 from retinue.models.http.connections import client, proxy_for
-from retinue.models.http.sse import EventSplitter
+from retinue.models.http.sse import EventSplitter, WholeBody
+from retinue.timeouts import Timeout
 
 FIRST_DELAY, LONGEST_DELAY, LONGEST_RETRY_AFTER = 0.5, 8.0, 120.0
 RETRIES_UNREACHABLE = 2
@@ -112,7 +113,8 @@ class HttpModel(Model):
         self._headers = {"Content-Type": "application/json", **self.headers(), **(headers or {})}
         self._proxy = proxy_for(self._url)
         self._account = _account(self._url, self._key, headers or {})
-        self._timeout = aiohttp.ClientTimeout(sock_connect=min(timeout, 15), sock_read=timeout)
+        self._silence = timeout
+        self._timeout = aiohttp.ClientTimeout(sock_connect=min(timeout, 15))
 
     def default_url(self) -> str:
         return os.environ.get(self.vendor.url_variable) or self.vendor.url
@@ -142,7 +144,7 @@ class HttpModel(Model):
                 json=body,
                 headers=self._headers,
                 proxy=self._proxy,
-                timeout=self._timeout if body else aiohttp.ClientTimeout(total=5),
+                timeout=aiohttp.ClientTimeout(self._silence if body else 5, sock_connect=15),
                 allow_redirects=False,
                 raise_for_status=True,
             ) as response:
@@ -205,9 +207,7 @@ class HttpModel(Model):
                     f"{error}. Check the base URL and that the server is up", retryable=True
                 )
             except TimeoutError:
-                failure = ModelError(
-                    f"it was silent for {self._timeout.sock_read:g} s", retryable=True
-                )
+                failure = ModelError(f"it was silent for {self._silence:g} s", retryable=True)
             except aiohttp.ClientResponseError as error:  # Its own text holds the proxy's URL.
                 failure = ModelError(f"{error.status} {error.message}", retryable=True)
                 failure.status = error.status
@@ -234,27 +234,32 @@ class HttpModel(Model):
 
     async def _attempt(self, body: bytes, reader: Reader) -> None:
         session = await client()
-        async with session.post(
-            self._url,
-            data=_payload(body),
-            headers=self._headers,
-            proxy=self._proxy,
-            timeout=self._timeout,
-            allow_redirects=False,
-        ) as response:
-            if response.status != 200:
-                said = await _start_of(response)
-                raise http_failure(response.status, response.headers, said, self._key_variable)
-            if "json" in response.headers.get("Content-Type", ""):
-                return reader.event(await response.read())
-            splitter = EventSplitter()
-            take = reader.event
-            while block := await response.content.readany():
-                for data in splitter.feed(block):
-                    take(data)
-            with suppress(msgspec.DecodeError):  # Cut off; the reader will miss its ending.
-                for data in splitter.finish():
-                    take(data)
+        with Timeout(self._silence) as silence:
+            async with session.post(
+                self._url,
+                data=_payload(body),
+                headers=self._headers,
+                proxy=self._proxy,
+                timeout=self._timeout,
+                allow_redirects=False,
+            ) as response:
+                silence.restart()
+                if response.status != 200:
+                    said = await _start_of(response)
+                    raise http_failure(response.status, response.headers, said, self._key_variable)
+                is_whole = "json" in response.headers.get("Content-Type", "")
+                splitter = WholeBody() if is_whole else EventSplitter()
+                take = reader.event
+                while block := await response.content.readany():
+                    silence.restart()
+                    for data in splitter.feed(block):
+                        take(data)
+                try:
+                    for data in splitter.finish():
+                        take(data)
+                except msgspec.DecodeError:
+                    if is_whole:  # A stream was cut off, and the reader will miss its ending.
+                        raise
 
 
 def _account(url: URL, key: str, headers: Mapping[str, str]) -> bytes:

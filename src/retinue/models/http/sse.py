@@ -37,6 +37,20 @@ class EventSplitter:
         return self.feed(b"\n\n") if self._rest else []
 
 
+class WholeBody:
+    """Stands in for `EventSplitter` when a server does not stream. Its body is the one event."""
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+
+    def feed(self, block: bytes) -> list[bytes]:
+        self._blocks.append(block)
+        return []
+
+    def finish(self) -> list[bytes]:
+        return [b"".join(self._blocks)]
+
+
 def _data(event: bytes) -> bytes:
     lines = event.split(b"\n")
     return b"\n".join(line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:"))
