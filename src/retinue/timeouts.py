@@ -60,7 +60,7 @@ class _Watch:
         self.next_check = inf
 
     def check_at(self, when: float) -> None:
-        # One step later, so that after a stall of the loop, input that came meanwhile is seen first.
+        # One step later, so that input which came while the loop was stalled is seen first.
         loop = asyncio.get_running_loop()
         loop.call_at(when, loop.call_soon, self._check, when, context=Context())
         self.next_check = when

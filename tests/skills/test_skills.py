@@ -232,7 +232,9 @@ def test_search_reads_unspaced_scripts():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("semantic", "least"), [(False, 0.55), (True, 0.75)])
+@pytest.mark.parametrize(
+    ("semantic", "least"), [(False, 0.55), pytest.param(True, 0.75, marks=pytest.mark.embedded)]
+)
 def test_recall_on_labelled_queries(shared, corpus, semantic, least):
     if semantic and sys.version_info >= (3, 15):
         pytest.skip("onnxruntime has no wheels for this Python")

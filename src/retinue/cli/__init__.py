@@ -1,5 +1,6 @@
 """The command line. Each command's module is imported only when it runs."""
 
+import gc
 import io
 import logging
 import os
@@ -12,8 +13,12 @@ from retinue.cli.arguments import parse
 from retinue.cli.terminal import Notices, complain
 from retinue.errors import ConfigError, RequestError, RetinueError, UnknownSession
 
+GC_THRESHOLD = 20_000
+"""New objects between collections. Python's 2,000 spends much of a start-up on finding nothing."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(GC_THRESHOLD)
     _fill_closed_streams()
     options = parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -27,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if module not in ("serving", "working") and not log.isEnabledFor(logging.DEBUG):
         logging.getLogger("retinue.failures").disabled = True  # The result itself reports them.
     try:
-        status: int = getattr(import_module(f"retinue.cli.{module}"), function)(options)
+        command = getattr(import_module(f"retinue.cli.{module}"), function)
+        gc.freeze()  # What has been imported stays to the end, so collections can skip it.
+        status: int = command(options)
         sys.stdout.flush()
     except RetinueError as error:
         complain(f"error: {error}")

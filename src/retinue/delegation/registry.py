@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
 
 from retinue.events import Outcome
 from retinue.messages import Json
@@ -33,8 +34,7 @@ class SubAgent(Protocol):
     async def run_task(self, frame: Frame, prompt: str) -> Any: ...
 
 
-@dataclass(frozen=True)
-class LazyAgent:
+class LazyAgent(Struct, frozen=True):
     """A sub-agent that is built only when it is used."""
 
     name: str

@@ -26,22 +26,26 @@ class Budget(Hook):
             used = sum(one.input_tokens + one.output_tokens for one in turn.usage.values())
             if used >= limits.tokens:
                 raise LimitReached(f"The turn has used {used} tokens (limit: tokens).", shared=True)
-        if limits.dollars < inf:
-            for _, model, usage in turn.spent[turn.priced :]:
-                if (price := price_of(model, usage)) is None:
-                    raise LimitReached(
-                        f"The price of {model} is unknown, so use another limit (limit: dollars).",
-                        shared=True,
-                    )
-                turn.dollars = turn.dollars + price
-                turn.priced = turn.priced + 1
-            if turn.dollars >= limits.dollars:
-                raise LimitReached(
-                    f"The turn has cost ${turn.dollars:.4f} (limit: dollars).", shared=True
-                )
+        if limits.dollars < inf and (cost := _cost(frame)) >= limits.dollars:
+            raise LimitReached(f"The turn has cost ${cost:.4f} (limit: dollars).", shared=True)
         if limits.seconds == inf:
             return proceed(frame, request)
         return _in_time(frame, request, proceed)
+
+
+def _cost(frame: Frame) -> float:
+    """What the turn has cost so far, in dollars."""
+    turn = frame.record.turn
+    priced, dollars = frame.run.costs.get(turn, (0, 0.0))
+    for _, model, usage in turn.spent[priced:]:
+        if (price := price_of(model, usage)) is None:
+            raise LimitReached(
+                f"The price of {model} is unknown, so use another limit (limit: dollars).",
+                shared=True,
+            )
+        dollars += price
+    frame.run.costs[turn] = len(turn.spent), dollars
+    return dollars
 
 
 async def _in_time(frame: Frame, request: ModelRequest, proceed: NextRequest) -> Reply:

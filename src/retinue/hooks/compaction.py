@@ -72,7 +72,7 @@ class Compaction(Hook):
                 break
             guess = request.size()
             if not await compact(conversation, min(model.window or size or guess, guess)):
-                attempt = attempt._replace(error=ContextOverflow(f"{attempt.error} {TOO_LONG}"))
+                attempt = replace(attempt, error=ContextOverflow(f"{attempt.error} {TOO_LONG}"))
                 break
             request = replace(request, messages=conversation.messages)
             attempt = await conversation.attempt(request, proceed)

@@ -18,17 +18,13 @@ REFUSALS = 3
 class Repeats(Hook):
     """Refuses a call that gave the same result three times running, and asks for the answer."""
 
-    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+    def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Pending[Outcome]:
         frame = frame_of(ctx)
         record = frame.record
         is_new = record.call and not (record.kind or record.background)
         if call.tool.polling or not is_new or not _is_stuck(frame):
-            return await proceed(frame, call)
-        return Outcome(
-            status="refused",
-            note=f"Not run: this same call has given the same result {SAME_RESULTS} times running. "
-            "Give your answer now, from what you have.",
-        )
+            return proceed(frame, call)
+        return _refuse()
 
     def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
@@ -38,6 +34,14 @@ class Repeats(Hook):
                 raise LimitReached(f"{frame.agent.name} kept repeating a call and gave no answer.")
             request = replace(request, answer_only=True)
         return proceed(frame, request)
+
+
+async def _refuse() -> Outcome:
+    return Outcome(
+        status="refused",
+        note=f"Not run: this same call has given the same result {SAME_RESULTS} times running. "
+        "Give your answer now, from what you have.",
+    )
 
 
 def _all_refused(step: list[CallRecord]) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from retinue.errors import StoreError, ToolError, UnknownSession
-from retinue.events import Asked, Command, Event, StoredEvent
+from retinue.events import Asked, CallFinished, Command, Event, StoredEvent
 from retinue.journal.blobs import LARGE_MEDIA, Blobs, detached, parts_of
 from retinue.journal.format1 import upgraded
 from retinue.messages import MAX_DEPTH, as_text, is_too_deep
@@ -68,6 +68,8 @@ def round_trip(event: Event, blobs: Blobs | None = None) -> tuple[bytes, Event]:
 
 
 def _is_too_deep(body: bytes, event: Event) -> bool:
+    if type(event) is CallFinished and type(event.outcome.value) is str:  # The longest, and flat.
+        return False
     return (
         len(body) > 2 * EVENT_DEPTH
         and body.count(b"[") + body.count(b"{") > EVENT_DEPTH

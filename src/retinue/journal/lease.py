@@ -73,11 +73,16 @@ class Lease:
         if self.held and not event.seq:
             self._next_write().deltas.append(event)
 
-    async def commit(self, *, sync: bool = False) -> None:
-        """Store what was appended. With `sync`, it also survives a power cut."""
+    async def commit(self, *, sync: bool = False, alone: bool = False) -> None:
+        """Store what was appended.
+
+        Args:
+            sync: It must also survive a power cut.
+            alone: Nothing else in the session is running, so there is no group to wait for.
+        """
         length = self.length
         if self.held and self.committed < length:
-            await self._writer.flush(sync)
+            await self._writer.flush(sync, alone)
         if self.committed < length:
             raise self._loss()
 
@@ -87,7 +92,7 @@ class Lease:
             write = self._next_write()
             write.release = status
             write.force = force
-            await self._writer.flush(False)
+            await self._writer.flush(sync=False, alone=False)
         if self.error:
             raise self.error
         return not self.held
@@ -131,13 +136,17 @@ class _Writer:
         self.writes: dict[Lease, Write] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self._sync = self._due = False
+        self._committing = asyncio.Lock()
         self._wake: asyncio.Future[None] = loop.create_future()
         self._timer = loop.call_later(TICK, self._tick)
         self._task = loop.create_task(self._serve())
 
-    def flush(self, sync: bool) -> asyncio.Future[None]:
+    def flush(self, sync: bool, alone: bool) -> asyncio.Future[None]:
         """Ask for a commit, and return a future for it. It follows any that is under way."""
         self._sync |= sync
+        # This may not yield to the loop at all, so it stands back whenever a tick is due.
+        if alone and len(self.leases) == 1 and self._loop.time() < self._timer.when():
+            return asyncio.shield(asyncio.Task(self._commit(), loop=self._loop, eager_start=True))
         self._waiters.append(done := self._loop.create_future())
         if not self._wake.done():
             self._wake.set_result(None)
@@ -170,6 +179,10 @@ class _Writer:
             _settle(waiters + self._waiters)
 
     async def _commit(self) -> None:
+        async with self._committing:
+            await self._write_batch()
+
+    async def _write_batch(self) -> None:
         batch = {lease: write for lease, write in self.writes.items() if lease.held}
         sync = self._sync
         self._sync = False

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
+
+from msgspec import Struct
 
 from retinue.definitions.tool_lists import split_outside_parentheses
 from retinue.errors import ConfigError
@@ -67,8 +68,7 @@ def strictest(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=lambda v: (order.index(v.action), bool(v.why)), default=ALLOW)
 
 
-@dataclass(frozen=True, slots=True)
-class Policy:
+class Policy(Struct, frozen=True):
     """Every `Permissions` above a call, as one."""
 
     allow: Sequence[Rule]

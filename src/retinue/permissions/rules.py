@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from glob import escape, iglob
 from typing import Literal
+
+from msgspec import Struct
 
 from retinue.errors import ConfigError, ToolError
 from retinue.messages import as_text
@@ -32,8 +33,7 @@ Its files, such as a redirect's, are for path rules.
 """
 
 
-@dataclass(frozen=True, slots=True)
-class Access:
+class Access(Struct, frozen=True):
     """One thing that a call would do. A call may run only if each of its accesses may."""
 
     kind: Literal["read", "edit", "command", "fetch", "tool"]
@@ -61,8 +61,7 @@ class Access:
         return self.kind == "edit" and self.inside and self.needs == "any"
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(Struct, frozen=True):
     """One permission rule, such as `Bash(git *)`."""
 
     text: str

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from retinue.errors import Diverged
 from retinue.events import Edit, StateRead
@@ -16,8 +17,7 @@ from retinue.runtime.state.copies import Copier, Seen, take_in
 from retinue.runtime.state.merging import Use, encoded
 
 
-@dataclass(slots=True, eq=False)
-class Branch:
+class Branch(Struct, eq=False):
     """One line of control in one entry of a call. Positions in it never depend on timing."""
 
     record: CallRecord
@@ -25,8 +25,8 @@ class Branch:
     label: str = ""
     activity: Activity | None = None
     """The activity of a branch of `ctx.parallel`, which goes on while its siblings wait."""
-    counts: dict[str, int] = field(default_factory=dict)
-    stalled: list[CallRecord] = field(default_factory=list)
+    counts: dict[str, int] = {}
+    stalled: list[CallRecord] = []
     """Its calls that have stalled. If it goes on without them, they have failed."""
     tentative: StateRead | None = None
     """A state read made while a call had stalled. It is stored only if the branch goes on."""

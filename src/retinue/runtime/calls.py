@@ -49,7 +49,7 @@ async def _enter(frame: Frame, call: Call) -> Outcome:
         work = _ask_if_it_ran if record.kind == "effect" else through_hooks
         outcome = await settle(frame, work(frame, call))
         if record.kind == "effect":
-            await frame.run.lease.commit()
+            await frame.commit()
         return outcome
     finally:
         if frame.in_body and record.kind == "effect" and not frame.supplied:
@@ -178,7 +178,7 @@ async def _run_leaf(frame: Frame, tool: Tool, values: object) -> Outcome:
         run.effects_in_flight += 1
     frame.in_body = True
     if is_effect:
-        await run.lease.commit(sync=True)
+        await frame.commit(sync=True)
     elif run.lease.may_lapse:  # A process that froze may since have been replaced.
         await run.lease.commit()
     seconds = tool.timeout or run.setup.limits.tool_timeout

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from retinue.errors import ModelError
 from retinue.events import Compacted, MessageAdded, Outcome
 from retinue.messages import Message, Reply, ToolMessage, UserMessage, as_text, well_formed
@@ -22,7 +24,7 @@ class Pinned(NamedTuple):
     text: str
 
 
-class Attempt(NamedTuple):
+class Attempt(Struct, frozen=True):
     """How a model request went. A hook may have replied in place of a model that failed."""
 
     reply: Reply | None

@@ -283,6 +283,11 @@ class Frame(Activity, Context[Any]):
             self._author.save()
             current_author.set(self._author)  # A call that it has made may have replaced it.
 
+    def commit(self, *, sync: bool = False) -> Awaitable[None]:
+        """Store what has been recorded. With `sync`, it also survives a power cut."""
+        alone = self.group.busy == 1 and len(self.run.groups) == 1
+        return self.run.lease.commit(sync=sync, alone=alone)
+
     def store_usage(self) -> None:
         """Count the replies that hooks have been given, and that no event has counted yet."""
         replies = self.replies

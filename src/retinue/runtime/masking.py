@@ -12,16 +12,15 @@ MASK = "[hidden]"
 SHORTEST = 6
 """The least length of a secret. A shorter value of a variable is more likely a switch."""
 _SECRET = r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key|credential|sig|signature|auth)s?"
-_SECRET_VARIABLE = re.compile(
-    rf"(?i)(?!(?:OLD)?PWD$|.*_(?:FILE|PATH|DIR|SOCK)$).*{_SECRET}(?:_.*)?"
-)
+# The patterns are compiled when an error first needs them.
+_SECRET_VARIABLE = rf"(?i)(?!(?:OLD)?PWD$|.*_(?:FILE|PATH|DIR|SOCK)$).*{_SECRET}(?:_.*)?"
 # A password may hold any character, so it reaches to the last @ of the word.
-_URL_PASSWORD = re.compile(r"(://[^\s/:]{0,200}:)(?!\d{1,5}/)([^\s]{1,1000})(?=@)")
-_URL_TOKEN = re.compile(r"(://)[^\s/:@]{16,1000}(?=@)")
-_PARAMETER = re.compile(
+_URL_PASSWORD = r"(://[^\s/:]{0,200}:)(?!\d{1,5}/)([^\s]{1,1000})(?=@)"
+_URL_TOKEN = r"(://)[^\s/:@]{16,1000}(?=@)"
+_PARAMETER = (
     rf"(?i)([?&;][\w.-]{{0,40}}{_SECRET}=|\bpassword['\"]?(?:=|: (?=['\"]))['\"]?)[^\s&;'\"]+"
 )
-_BEARER = re.compile(r"(\b(?:Bearer|Authorization\W{1,4}\w+) )[\w.~+/=-]{12,}")
+_BEARER = r"(\b(?:Bearer|Authorization\W{1,4}\w+) )[\w.~+/=-]{12,}"
 
 
 def masked(text: str) -> str:
@@ -29,7 +28,7 @@ def masked(text: str) -> str:
     for secret in sorted(_secrets(), key=len, reverse=True):
         text = text.replace(secret, MASK)
     for pattern in (_URL_PASSWORD, _URL_TOKEN, _PARAMETER, _BEARER):
-        text = pattern.sub(rf"\1{MASK}", text)
+        text = re.sub(pattern, rf"\1{MASK}", text)
     return text
 
 
@@ -45,8 +44,8 @@ def log_failure(message: str, error: BaseException | None = None) -> None:
 def _secrets() -> set[str]:
     found = set()
     for name, value in os.environ.items():
-        if _SECRET_VARIABLE.fullmatch(name):
+        if re.fullmatch(_SECRET_VARIABLE, name):
             found |= {value.strip(), quote(value.strip(), safe="", errors="replace")}
-        elif url := _URL_PASSWORD.search(value):
+        elif url := re.search(_URL_PASSWORD, value):
             found |= {url[2], unquote(url[2])}
     return {secret for secret in found if len(secret) >= SHORTEST}

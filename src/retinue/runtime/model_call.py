@@ -39,7 +39,7 @@ async def ask_model(frame: Frame, request: ModelRequest) -> None:
         if frame.replies or frame.in_flight:
             _count_rest(frame)
         frame.return_to(before)
-    await run.lease.commit()
+    await frame.commit()
 
 
 async def ask_aside(frame: Frame, request: ModelRequest) -> Reply:

@@ -5,9 +5,9 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from retinue.errors import CallFailed
@@ -26,8 +26,7 @@ from retinue.runtime.state.shared import State
 Listener = Callable[[Event], None]
 
 
-@dataclass(frozen=True, slots=True)
-class Setup:
+class Setup(Struct, frozen=True):
     """What a session gives every call in it. None of it is stored."""
 
     session: str
@@ -145,6 +144,8 @@ class Run:
         self.tool_slots = asyncio.Semaphore(setup.limits.concurrent_tools)
         self.uncounted: defaultdict[Turn, int] = defaultdict(int)
         """Model requests that have begun, and whose usage is not yet stored."""
+        self.costs: dict[Turn, tuple[int, float]] = {}
+        """A cache for the limit in dollars: how many requests have been priced, and their cost."""
         self.effects_in_flight = 0
         self.suspending = False
         self.groups: dict[CallRecord, CallGroup] = {}

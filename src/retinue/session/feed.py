@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from retinue.errors import UnknownSession
 from retinue.events import Event, ModelReplied, Retrying, Submitted, TextDelta
@@ -21,16 +22,15 @@ Past that it misses deltas, and reads on from the store.
 """
 
 
-@dataclass
-class _Relayed:
+class _Relayed(Struct):
     """A session that this process is running."""
 
-    relays: list[object] = field(default_factory=list)
+    relays: list[object] = []
     """A token for each action being relayed.
 
     They all see the same events, so only the first passes them on.
     """
-    writing: dict[str, list[TextDelta]] = field(default_factory=dict)
+    writing: dict[str, list[TextDelta]] = {}
     """By path: the text so far of a reply that is being written."""
 
 

@@ -105,9 +105,6 @@ class Turn:
     """The usage of each agent."""
     spent: list[tuple[str, str, Usage]] = field(default_factory=list)
     """Each request's agent, model and usage."""
-    priced: int = 0
-    dollars: float = 0
-    """The cost of the first `priced` requests. Prices are looked up only under a limit."""
     slots: Slots = field(default_factory=dict)
     grants: tuple[str, ...] = ()
     denied: list[CallRecord] = field(default_factory=list)

@@ -1,11 +1,11 @@
 """One named, typed value that a model supplies."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 
-@dataclass(frozen=True, slots=True)
-class Parameter:
+
+class Parameter(Struct, frozen=True):
     """A parameter's type, description and default. A default of `...` makes it required."""
 
     annotation: Any

@@ -3,8 +3,9 @@
 import sys
 import threading
 import time
-from dataclasses import dataclass
 from traceback import walk_stack
+
+from msgspec import Struct
 
 PATIENCE = 0.02
 """Seconds that a thread which has read a key, and is back in its own code, is given to write it."""
@@ -12,8 +13,7 @@ LONGEST = 5.0
 """Seconds after which a thread loses a key whatever it is doing, as when it polls without pause."""
 
 
-@dataclass(slots=True, eq=False)
-class _Read:
+class _Read(Struct, eq=False):
     """A thread's latest read of a key, which may lead to a write."""
 
     thread: int
