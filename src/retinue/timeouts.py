@@ -5,27 +5,26 @@ cancelling a timer for each would be a large share of what they cost.
 """
 
 import asyncio
+import threading
 from contextvars import Context
 from math import inf
 from types import TracebackType
 from typing import Self
-from weakref import WeakKeyDictionary
 
 
 class Timeout:
     """Like `asyncio.timeout`, but entered by a plain `with`."""
 
-    __slots__ = ("_cancelling", "_loop", "_seconds", "_task", "_watch", "due", "has_expired")
+    __slots__ = ("_cancelling", "_seconds", "_task", "_watch", "due", "has_expired")
 
     def __init__(self, seconds: float) -> None:
         task = asyncio.current_task()
         assert task
         self._task = task
-        self._loop = task.get_loop()
-        self._watch = _watches.get(self._loop) or _watches.setdefault(self._loop, _Watch())
+        self._watch = _watch_of(task.get_loop())
         self._seconds = seconds
         self._cancelling = task.cancelling()
-        self.due = self._loop.time() + seconds
+        self.due = self._watch.loop.time() + seconds
         self.has_expired = False
 
     def __enter__(self) -> Self:
@@ -44,7 +43,7 @@ class Timeout:
                 raise TimeoutError from error
 
     def restart(self) -> None:
-        self.due = self._loop.time() + self._seconds
+        self.due = self._watch.loop.time() + self._seconds
 
     def expire(self) -> None:
         self._watch.running.discard(self)
@@ -53,22 +52,22 @@ class Timeout:
 
 
 class _Watch:
-    """The timeouts that are running on one loop. It does not hold the loop, which can be freed."""
+    """The timeouts that are running on one loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
         self.running: set[Timeout] = set()
         self.next_check = inf
 
     def check_at(self, when: float) -> None:
         # One step later, so that input which came while the loop was stalled is seen first.
-        loop = asyncio.get_running_loop()
-        loop.call_at(when, loop.call_soon, self._check, when, context=Context())
+        self.loop.call_at(when, self.loop.call_soon, self._check, when, context=Context())
         self.next_check = when
 
     def _check(self, when: float) -> None:
         if when != self.next_check:  # An earlier check has taken its place.
             return
-        now = max(when, asyncio.get_running_loop().time())
+        now = max(when, self.loop.time())
         for timeout in [one for one in self.running if one.due <= now]:
             timeout.expire()
         self.next_check = inf
@@ -76,4 +75,11 @@ class _Watch:
             self.check_at(due)
 
 
-_watches: WeakKeyDictionary[asyncio.AbstractEventLoop, _Watch] = WeakKeyDictionary()
+_latest = threading.local()
+
+
+def _watch_of(loop: asyncio.AbstractEventLoop) -> _Watch:
+    watch: _Watch | None = getattr(_latest, "watch", None)
+    if watch is None or watch.loop is not loop:
+        watch = _latest.watch = _Watch(loop)
+    return watch

@@ -140,12 +140,15 @@ class TransferLoop(Hook):
 
     may_hand_over = False
 
-    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+    def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Pending[Outcome]:
         frame = frame_of(ctx)
+        if not frame.agent.transfers or frame.speakers:
+            return proceed(frame, prompt)
+        return self._preside(frame, prompt)
+
+    async def _preside(self, frame: Frame, prompt: str) -> Outcome:
         coordinator = frame.agent
         record = frame.record
-        if not coordinator.transfers or frame.speakers:
-            return await proceed(frame, prompt)
         assert isinstance(coordinator, Agent)
         cast = TransferGraph.of(coordinator)
         frame.speakers = cast.agents.keys()
@@ -216,8 +219,11 @@ class TransferView(Hook):
 
     may_hand_over = False
 
-    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+    def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Pending[Outcome]:
         frame = frame_of(ctx)
+        return self._speak(frame, prompt, proceed) if frame.speakers else proceed(frame, prompt)
+
+    async def _speak(self, frame: Frame, prompt: str, proceed: NextTurn) -> Outcome:
         try:
             return await proceed(frame, prompt)
         except _HandedOver as handed:

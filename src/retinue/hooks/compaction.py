@@ -15,7 +15,7 @@ from retinue.models.attachments import full_text
 from retinue.models.base import tokens_in
 from retinue.runtime.context import Context
 from retinue.runtime.conversation import Conversation
-from retinue.runtime.extension import Hook, NextRequest, NextTurn
+from retinue.runtime.extension import Hook, NextRequest, NextTurn, Pending
 
 FULL, KEPT, CHUNK = 0.8, 0.2, 0.5
 """Shares of the window: when to compact, what stays as it is, and what one summary reads."""
@@ -43,10 +43,13 @@ class Compaction(Hook):
 
     may_hand_over = False
 
-    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+    def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Pending[Outcome]:
+        if prompt == "/compact" and Conversation(ctx).is_main:
+            return self._on_command(ctx)
+        return proceed(ctx, prompt)
+
+    async def _on_command(self, ctx: Context) -> Outcome:
         conversation = Conversation(ctx)
-        if prompt != "/compact" or not conversation.is_main:
-            return await proceed(ctx, prompt)
         await conversation.take()
         if await compact(conversation, ctx.model.window or LONG, 0):
             return Outcome("The conversation was replaced by a summary.", command=True)

@@ -15,13 +15,10 @@ class MaxTurns(Hook):
 
     may_hand_over = False
 
-    async def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Outcome:
+    def turn(self, ctx: Context, prompt: str, proceed: NextTurn) -> Pending[Outcome]:
         frame = frame_of(ctx)
-        outcome = await proceed(frame, prompt)
         most = frame.agent.max_turns
-        if most and _steps(frame) >= most and outcome.status == "done":
-            return replace(outcome, status="limited", note=_used_up(frame))
-        return outcome
+        return _marked(frame, proceed(frame, prompt), most) if most else proceed(frame, prompt)
 
     def model(self, ctx: Context, request: ModelRequest, proceed: NextRequest) -> Pending[Reply]:
         frame = frame_of(ctx)
@@ -31,6 +28,14 @@ class MaxTurns(Hook):
         return _answer_only(ctx, request, proceed)
 
 
+async def _marked(frame: Frame, work: Pending[Outcome], most: int) -> Outcome:
+    outcome = await work
+    if _steps(frame) >= most and outcome.status == "done":
+        note = f"{frame.agent.name} used its {most} turns, so this may be incomplete."
+        return replace(outcome, status="limited", note=note)
+    return outcome
+
+
 async def _answer_only(ctx: Context, request: ModelRequest, proceed: NextRequest) -> Reply:
     reply = await proceed(ctx, replace(request, answer_only=True))
     return replace(reply, calls=(), opaque=None) if reply.calls else reply
@@ -38,7 +43,3 @@ async def _answer_only(ctx: Context, request: ModelRequest, proceed: NextRequest
 
 def _steps(frame: Frame) -> int:
     return len(frame.progress.steps) + frame.progress.forgotten_steps
-
-
-def _used_up(frame: Frame) -> str:
-    return f"{frame.agent.name} used its {frame.agent.max_turns} turns, so this may be incomplete."

@@ -38,21 +38,27 @@ class Approval(Hook):
             request = replace(request, tools=tuple(tools))
         return proceed(frame, request)
 
-    async def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Outcome:
+    def tool(self, ctx: Context, call: Call, proceed: NextCall) -> Pending[Outcome]:
         frame = frame_of(ctx)
         tool = call.tool
-        policy = Policy.at(frame)
-        governed = tool if isinstance(tool, DeclaresAccess) else None
         # A request that was opened stays binding, even if nothing would ask for one now.
         asked = frame.has_requested("approval")
         is_doubtful = frame.has_requested("unknown-outcome", AGAIN) or (
             not frame.record.kind and bool(unknown_twins(frame, call))
         )
         may_ask = not frame.supplied and (
-            governed or tool.approval or call.advice or policy.restricts
+            isinstance(tool, DeclaresAccess)
+            or tool.approval
+            or call.advice
+            or Policy.at(frame).restricts
         )
         if not (may_ask or asked or is_doubtful or frame.edit):
-            return await proceed(frame, call)
+            return proceed(frame, call)
+        return self._guard(frame, call, proceed, asked, is_doubtful)
+
+    async def _guard(
+        self, frame: Frame, call: Call, proceed: NextCall, asked: bool, is_doubtful: bool
+    ) -> Outcome:
         accesses = _accesses(frame, call)
         verdicts = [_judge(frame, call, access) for access in accesses]
         verdict = strictest(verdicts)
@@ -70,11 +76,12 @@ class Approval(Hook):
         grant = () if insisted else _grant(frame, call, unsettled)
         if frame.edit and not asked and not is_edit(frame.edit, call.arguments):
             return await _as_edited(frame, call, proceed, grant if needs_word else None)
-        if "dontAsk" in policy.modes and not asked:
+        if "dontAsk" in Policy.at(frame).modes and not asked:
             note = f"Not run. It needs approval. {verdict.why}"
             return Outcome(status="denied", note=note.strip())
         if is_doubtful and not asked:  # That question shows the same call, and one is enough.
             return await proceed(frame, call)
+        governed = call.tool if isinstance(call.tool, DeclaresAccess) else None
         preview = governed.preview(frame, call.values) if governed and not asked else ""
         why = "A hook has changed the edited arguments." if frame.edit else verdict.why
         message = "\n".join(filter(None, [why, preview]))

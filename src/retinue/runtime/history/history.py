@@ -36,7 +36,8 @@ class History(Tables):
             self.woke = event.time
         elif kind is not events.MessageQueued:
             record = self.calls[event.path.partition("/")[0]]
+            turn = record.turn
             is_back = kind is events.MessageAdded and event.path == record.path and record.brief
             if not (is_back and self.main.writer is not record):  # It had waited for the thread.
-                record.turn.seconds = self.seconds_run(record.turn, event.time)
-            record.turn.clock = event.time
+                turn.seconds = self.seconds_run(turn, event.time)
+            turn.clock = event.time
