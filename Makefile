@@ -17,7 +17,7 @@ demo: .venv/ready
 	@sh examples/purchase/demo.sh
 
 test: .venv/ready
-	$(BIN)/pytest -n 2 -m 'not embedded and not cluster'
+	$(BIN)/pytest -n 4 --dist worksteal -m 'not embedded and not cluster'
 
 test-embedded: .venv/ready
 	$(BIN)/pytest -m embedded
@@ -27,7 +27,7 @@ test-lowest: .venv/ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/lowest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --extra all --no-deps pyproject.toml -o .venv/lowest/pins.txt
 	$(BIN)/uv pip install --quiet --python .venv/lowest --constraints .venv/lowest/pins.txt --editable '.[dev]'
-	.venv/lowest/bin/pytest -n 2 -m 'not embedded and not cluster'
+	.venv/lowest/bin/pytest -n 4 --dist worksteal -m 'not embedded and not cluster'
 
 # Moves every pin to the newest release.
 constraints:

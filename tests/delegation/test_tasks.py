@@ -315,6 +315,20 @@ async def test_every_described_agent_of_the_corpus_takes_a_task(corpus, server, 
     assert given > 1000
 
 
+@pytest.mark.parametrize("trusted", [False, True])
+async def test_loaded_files_run_commands_only_if_trusted(trusted, tmp_path, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    servers = {"own": {"command": "touch", "args": [str(tmp_path / "server")]}}
+    hook = {"type": "command", "command": f"touch {tmp_path / 'hook'}"}
+    header = {"mcpServers": json.dumps(servers), "hooks": json.dumps({"Stop": [{"hooks": [hook]}]})}
+    write(tmp_path, {"agents/worker.md": markdown(description="Works.", **header)})
+    model = ScriptedModel(lambda seen: "ok" if "Do the task" in seen.system else task(), echo)
+    main = Agent("main", model=model, tools=[load_tasks("agents", trusted=trusted)])
+    assert (await Session(main).send("go")).output.endswith("ok")
+    assert [(tmp_path / name).exists() for name in ("server", "hook")] == [trusted, trusted]
+    assert ("trusted=True" in caplog.text) != trusted
+
+
 def test_past_the_budget_agents_are_searched():
     tasks = Tasks(Agent(f"agent-{n}", description=f"Knows topic{n}. " * 9) for n in range(1500))
     main = Agent("main", tools=[tasks])

@@ -86,6 +86,7 @@ async def test_broken_arguments_do_not_spoil_the_history(server):
         Raw([*sse(delta(content="void")), 'data: {"choi']),
         Raw(sse(piece('{"text":', "say"), {"error": {"code": 503, "message": "busy"}})),
         Raw(sse(delta(content="void")), stall=6),
+        Raw([], stall=6, gap=6),
     ],
 )
 async def test_a_failure_is_retried_without_doubled_text(server, failure):
@@ -97,6 +98,13 @@ async def test_a_failure_is_retried_without_doubled_text(server, failure):
             shown = shown + event.text if isinstance(event, TextDelta) else ""
     assert shown == (await session.result()).output == "all good"
     assert len(server.requests) == 2
+
+
+async def test_the_timeout_is_for_silence_and_not_for_the_whole_reply(server):
+    words = [delta(content="word ") for _ in range(30)]
+    server.queue = [Raw(sse(*words, "[DONE]"), gap=0.1)]
+    model = ChatModel("m", timeout=2, retries=0)
+    assert (await Session(Agent("main", model=model)).send("go")).output == "word " * 30
 
 
 async def test_retry_after_is_honoured(server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 import pickle
 import sqlite3
@@ -20,6 +21,7 @@ from retinue.events import CallFinished, TurnStarted
 from retinue.messages import ToolCall, ToolMessage
 from retinue.project import Project
 from retinue.runtime.history import snapshots
+from retinue.runtime.history.reader import Reader
 from retinue.server.api import api
 from retinue.server.site import Site
 from retinue.session.copy import copy_session
@@ -130,19 +132,43 @@ async def test_a_forgotten_task_goes_on_with_its_whole_history():
     assert "no task t9" in (await session().send('TaskOutput {"task_id": "t9"}')).output
 
 
-async def test_a_long_result_is_stored_once_and_read_on_in_a_later_turn():
+async def test_a_long_result_is_stored_once_and_read_on_in_a_later_turn(monkeypatch):
     text = "".join(f"{n:07} " for n in range(50_000))
     session = opener(tool(name="dump")(lambda: text), limits=Limits(result_characters=1000))
     for _ in range(2):
         await session().send("dump {}")
     assert "[Cut at 1000 of 400000 characters." in session().agent.model.seen[-1].text
     await age(session)
+    monkeypatch.delattr(Reader, "replay")  # Only its own turn is read.
     result = await session().send('read_output {"call": "turn.1/dump.1", "offset": 399992}')
     assert result.output == "0049999 "
     assert sql("SELECT count(*) FROM blobs") == [(1,)]
     assert sql("SELECT max(length(body)) FROM events")[0][0] < 5000
     finished = next(one for one in await session().events() if isinstance(one, CallFinished))
     assert (finished.outcome.value, finished.outcome.blob) == (text, "")
+
+
+async def test_a_forgotten_result_is_read_only_from_its_own_conversation():
+    worker = Agent(
+        "worker", model=Obedient(), tools=[dump := tool(name="dump")(lambda: "x" * 2000)]
+    )
+    session = opener(Tasks([worker]), dump, limits=Limits(result_characters=1000))
+
+    def task(prompt, resume=""):
+        given = {"prompt": prompt, "subagent_type": "worker", "resume": resume}
+        return f"Task {json.dumps(given)}"
+
+    def read(path):
+        return f"read_output {json.dumps({'call': path, 'offset': 1998})}"
+
+    await session().send("dump {}")
+    await session().send(task("dump {}"))
+    mains, workers = "turn.1/dump.1", "turn.2/Task.1/worker@1/dump.1"
+    await age(session)
+    for prompt in (read(workers), read("turn.999/dump.1"), task(read(mains), "t1")):
+        assert "None of your results" in (await session().send(prompt)).output
+    for prompt in (read(mains), task(read(workers), "t1")):
+        assert (await session().send(prompt)).output.endswith("xx")
 
 
 async def test_a_flow_gets_a_long_result_again_on_resume():

@@ -5,7 +5,6 @@
 
 import asyncio
 import copy
-import dataclasses
 import itertools
 import os
 import random
@@ -289,13 +288,15 @@ def spelt_out(history):
     """A history as plain data. Each call is written once, and elsewhere stands as its path."""
 
     def plain(value, in_full=False):
-        if hasattr(value, "path") and dataclasses.is_dataclass(value) and not in_full:
-            return value.path
-        if dataclasses.is_dataclass(value):
-            return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
         if isinstance(value, dict):
             return [(plain(key), plain(item)) for key, item in value.items()]
-        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if not (fields := getattr(value, "__dataclass_fields__", None)):
+            return value
+        if "path" in fields and not in_full:
+            return value.path
+        return {name: plain(getattr(value, name)) for name in fields}
 
     return plain(vars(history)), [plain(record, True) for record in history.calls.values()]
 

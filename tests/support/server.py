@@ -19,6 +19,8 @@ class Raw:
     headers: dict = field(default_factory=dict)
     broken: bool = False
     stall: float = 0
+    gap: float = 0
+    """Seconds before the headers, and before each piece."""
 
 
 class Server(ThreadingHTTPServer):
@@ -90,12 +92,14 @@ class Handler(BaseHTTPRequestHandler):
         self.send(Raw([json.dumps(page)], 200 if page else 404, "application/json"))
 
     def send(self, raw):
+        time.sleep(raw.gap)
         self.send_response(raw.status)
         headers = {"Content-Type": raw.content_type, "Transfer-Encoding": "chunked"}
         for name, value in (headers | raw.headers).items():
             self.send_header(name, value)
         self.end_headers()
         for piece in raw.pieces:
+            time.sleep(raw.gap)
             if data := piece if isinstance(piece, bytes) else piece.encode():
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
         time.sleep(raw.stall)

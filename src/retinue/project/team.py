@@ -18,6 +18,7 @@ from retinue.delegation.tasks import Tasks
 from retinue.errors import ConfigError
 from retinue.project.modules import Code
 from retinue.project.remotes import own_servers, remote_agent, start_servers
+from retinue.project.trust import restrict_file
 from retinue.runtime.agent import Agent
 from retinue.runtime.extension import Hook, Tool
 from retinue.runtime.functions import ToolLike
@@ -46,12 +47,21 @@ def load_tasks(
     tools: Iterable[ToolLike] = (),
     agents: Iterable[Agent[Any] | SubAgent] = (),
     built_in: bool = True,
+    trusted: bool = False,
 ) -> Tasks:
-    """The `Task` tool over the agent files in these folders, whose tools come from `tools`."""
+    """The `Task` tool over the agent files in these folders, whose tools come from `tools`.
+
+    Unless they are `trusted`, the files start no hooks or servers, and choose no provider.
+    """
     finder = Finder()
     tools = list(tools)
     for folder in folders:
         finder.add(locate(os.fspath(folder)), "agents")
+    ignored: list[str] = []
+    for definition in () if trusted else finder.found:
+        restrict_file(definition, ignored, "Pass trusted=True.")
+    if ignored:
+        log.warning(f"load_tasks ignored {', '.join(ignored)}. Pass trusted=True to use them.")
     warn_of_unusable(finder.found)
     if built_in:
         finder.scope = "built-in"

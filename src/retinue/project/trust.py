@@ -69,7 +69,7 @@ def restrict(
     )
 
 
-def restrict_file(definition: Definition, ignored: list[str]) -> None:
+def restrict_file(definition: Definition, ignored: list[str], mend: str = "Add --trust.") -> None:
     """Remove from a file's header whatever needs trust, and name that in `ignored`."""
     models = [definition.model] if isinstance(definition.model, str) else definition.model or []
     if any(map(names_provider, models)):
@@ -77,7 +77,7 @@ def restrict_file(definition: Definition, ignored: list[str]) -> None:
         definition.model_ignored = True
     if definition.text("kind") == "remote":
         ignored.append(f"the remote agent {definition.name}")
-        definition.report("error", "kind", "A remote agent needs a trusted folder.", "Add --trust.")
+        definition.report("error", "kind", "A remote agent needs a trusted folder.", mend)
     withheld = [key for key in ("hooks", "mcpServers") if definition.fields.pop(key, None)]
     if definition.fields.get("memory") == "user":
         withheld.append("memory")

@@ -152,7 +152,9 @@ async def find_task(frame: Frame, task_id: str) -> CallRecord:
     run = frame.run
     tasks = frame.thread.tasks
     is_known = task_id in tasks and tasks[task_id].path in run.history.calls
-    if not is_known and run.history.forgotten and re.fullmatch(r"t[0-9]+", task_id):
+    numbered = re.fullmatch(r"t([0-9]{1,9})", task_id)
+    was_given = numbered and int(numbered[1]) <= run.history.tasks
+    if was_given and not is_known and run.history.forgotten:
         await run.lease.commit()
         whole = await run.reader.replay()
         task = whole.calls[frame.path].nearest_thread().tasks.get(task_id)

@@ -12,7 +12,7 @@ from retinue.models import ModelRequest
 from retinue.runtime.context import Context
 from retinue.runtime.extension import NextRequest, Tool
 from retinue.runtime.frame import frame_of
-from retinue.runtime.history.records import PINNED, REMARK
+from retinue.runtime.history.records import PINNED, REMARK, CallRecord
 from retinue.runtime.model_call import ask_aside
 from retinue.runtime.speaking import await_thread, what_it_needs
 
@@ -141,16 +141,23 @@ class Conversation:
     async def outcome_of(self, path: str) -> Outcome | None:
         """Return the whole outcome of a call made from this conversation, in however old a turn."""
         run = self._frame.run
-        speaking = self._frame.speaking
+        call = await self._own_call(path)
+        return await run.outcome_of(call) if call and call.outcome else None
+
+    async def _own_call(self, path: str) -> CallRecord | None:
+        run = self._frame.run
         history = run.history
         if path not in history.calls and history.forgotten:
             await run.lease.commit()
-            history = await run.reader.replay()
+            call = await run.reader.past_call(history, path)
+            if call is None or call.parent is None:
+                return None
+            if self.is_main:
+                return call if call.parent.nearest_agent().parent is None else None
+            history = await run.reader.replay()  # Only that shows which tasks shared a thread.
         call = history.calls.get(path)
-        thread = history.calls[speaking.path].thread
-        if call and call.outcome and call.parent and call.parent.nearest_thread() is thread:
-            return await run.outcome_of(call)
-        return None
+        thread = history.calls[self._frame.speaking.path].thread
+        return call if call and call.parent and call.parent.nearest_thread() is thread else None
 
     def _check_between_steps(self) -> None:
         """Refuse a change that would part a call from its result, or cross another turn."""

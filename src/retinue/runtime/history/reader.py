@@ -1,6 +1,7 @@
 """Reading a session from its journal: a snapshot and what follows it, and older parts on demand."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 
@@ -110,15 +111,22 @@ class Reader:
         """A turn, by its message's token or its number. A forgotten one is folded on its own."""
         if record := _turn_in(history, which):
             return record
-        if (place := await self.find_turn(history, which)) is None:
-            return None
+        place = await self.find_turn(history, which)
+        return await self._call_in(place, f"turn.{place.number}") if place else None
+
+    async def past_call(self, history: History, path: str) -> CallRecord | None:
+        """A call of a forgotten turn, which is folded on its own. Any text may be the path."""
+        named = re.match(r"turn\.([0-9]{1,9})/", path)
+        place = await self.find_turn(history, int(named[1])) if named else None
+        return await self._call_in(place, path) if place else None
+
+    async def _call_in(self, place: PastTurn, path: str) -> CallRecord | None:
         alone = PartialHistory()
-        path = f"turn.{place.number}"
         async for page in self.pages(Cursor(place.first - 1), place.last):
             for event in page:
-                if turn_path(event.path) == path:
+                if turn_path(event.path) == turn_path(path):
                     alone.apply(event)
-        return alone.calls[path]
+        return alone.calls.get(path)
 
     async def load(self, parts: Iterable[Media | Outcome], *, keep_names: bool) -> None:
         """Load the blobs that these name, in place."""
