@@ -1,10 +1,7 @@
 import asyncio
 import itertools
-import os
+import multiprocessing
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from support import crashing
@@ -74,14 +71,16 @@ async def test_a_crash_at_every_append(team, tmp_path, monkeypatch):
 @pytest.mark.timeout(400)
 async def test_a_real_kill_at_every_append_and_commit(tmp_path):
     clean, length = await clean_run(crashing.nested_team, tmp_path)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["support.crashing", "retinue.runtime.shapes.schema"])
     for moment in itertools.count(1):
         store, effects = tmp_path / f"{moment}.sqlite", tmp_path / f"{moment}"
-        command = [sys.executable, "-m", "support.crashing", store, effects, str(moment)]
-        status = subprocess.run(command, env=environment, check=False).returncode
-        if status == 0:
+        process = processes.Process(target=crashing.run_until_killed, args=(store, effects, moment))
+        process.start()
+        process.join()
+        if process.exitcode == 0:
             break
-        assert status == -signal.SIGKILL
+        assert process.exitcode == -signal.SIGKILL
         await recover_and_compare(crashing.nested_team, store, effects, clean)
     assert moment > length
 

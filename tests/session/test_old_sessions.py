@@ -149,9 +149,8 @@ async def test_a_long_result_is_stored_once_and_read_on_in_a_later_turn(monkeypa
 
 
 async def test_a_forgotten_result_is_read_only_from_its_own_conversation():
-    worker = Agent(
-        "worker", model=Obedient(), tools=[dump := tool(name="dump")(lambda: "x" * 2000)]
-    )
+    dump = tool(name="dump")(lambda: "x" * 2000)
+    worker = Agent("worker", model=Obedient(), tools=[dump])
     session = opener(Tasks([worker]), dump, limits=Limits(result_characters=1000))
 
     def task(prompt, resume=""):

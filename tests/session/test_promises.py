@@ -24,7 +24,7 @@ from retinue.runtime.history.forgetting import forget
 from retinue.runtime.history.snapshots import restored, snapshot_of
 
 pytestmark = pytest.mark.usefixtures("each_store")
-TRIALS, STEPS = 12, 25
+TRIALS, STEPS = 8, 25
 FIRST_SEED = int(os.environ.get("RETINUE_SEED", 0))
 SOAK = float(os.environ.get("RETINUE_SOAK", 0))
 

@@ -137,7 +137,10 @@ def die_at(moment):
     Lease.append, Lease.commit = appending, committing
 
 
-if __name__ == "__main__":
-    store, effects, moment = sys.argv[1:]
-    die_at(int(moment))
+def run_until_killed(store, effects, moment):
+    die_at(moment)
     asyncio.run(run_to_end(Session(nested_team(effects), id="s", store=store), effects))
+
+
+if __name__ == "__main__":
+    run_until_killed(sys.argv[1], sys.argv[2], int(sys.argv[3]))

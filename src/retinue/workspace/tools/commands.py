@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from retinue.errors import ToolError
 from retinue.events import Outcome
