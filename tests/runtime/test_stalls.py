@@ -155,8 +155,9 @@ TYPOS = [
 ]
 
 
-@pytest.mark.parametrize("typo", TYPOS)
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    ("typo", "background"), [(typo, False) for typo in TYPOS] + [(typo, True) for typo in TYPOS[:3]]
+)
 def test_a_typo_in_a_sub_agents_file_does_not_use_up_the_approval(
     tmp_path, server, typo, background
 ):

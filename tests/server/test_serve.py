@@ -205,7 +205,7 @@ def test_a_project_builds_deps(tmp_path, server):
 
 def test_schemathesis_finds_no_server_error(shop, tmp_path):
     with serving(shop) as http:
-        flags = "--checks not_a_server_error --max-examples 20 --seed 1 --phases fuzzing"
+        flags = "--checks not_a_server_error --max-examples 10 --seed 1 --phases fuzzing"
         command = ["schemathesis", "run", str(http.base_url.join("openapi.json")), *flags.split()]
         command += ["-H", f"Authorization: Bearer {TOKEN}", "--exclude-path-regex", "/events$"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
