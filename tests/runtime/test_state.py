@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import uuid
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, make_dataclass
 from datetime import date
 from types import SimpleNamespace
@@ -237,6 +238,27 @@ async def test_a_sibling_that_ends_in_the_next_instant_does_not_take_a_change_fo
     assert await session.state() == {"n": 2}
 
 
+def stepped(name, steps, in_thread):
+    """An idempotent tool that runs a generator, and waits for each event that this yields."""
+
+    def blocking(ctx: Context, name: str) -> None:
+        for event in steps(ctx, name):
+            event.wait(10)
+
+    async def awaiting(ctx: Context, name: str) -> None:
+        for event in steps(ctx, name):
+            while not event.is_set():
+                await asyncio.sleep(0.001)
+
+    return tool(name=name, idempotent=True)(blocking if in_thread else awaiting)
+
+
+async def suspend_at_first_result(session):
+    async for event in session.stream("go"):
+        if isinstance(event, CallFinished):
+            await session.suspend()
+
+
 def by_default(ctx):
     return ctx.state.setdefault("pages", [])
 
@@ -283,21 +305,9 @@ async def test_a_change_through_a_held_list_counts_once_after_a_resume(reach, in
         if name == "slow":
             yield go_on
 
-    def crawl_in_thread(ctx: Context, name: str) -> None:
-        for event in steps(ctx, name):
-            event.wait(10)
-
-    async def crawl_in_task(ctx: Context, name: str) -> None:
-        for event in steps(ctx, name):
-            while not event.is_set():
-                await asyncio.sleep(0.001)
-
-    crawl = tool(name="crawl", idempotent=True)(crawl_in_thread if in_thread else crawl_in_task)
     calls = [call("crawl", name="slow"), call("crawl", name="quick")]
-    session = Session(scripted("main", calls, "end", tools=[crawl]))
-    async for event in session.stream("go"):
-        if isinstance(event, CallFinished):
-            await session.suspend()
+    session = Session(scripted("main", calls, "end", tools=[stepped("crawl", steps, in_thread)]))
+    await suspend_at_first_result(session)
     go_on.set()
     assert (await session.resume()).status == "done"
     assert sorted(reach(SimpleNamespace(state=await session.state()))) == ["quick", "slow"]
@@ -461,13 +471,46 @@ async def test_calls_that_each_keep_a_part_of_one_value_count_once_after_a_resum
 
     calls = [call("work", name="slow"), call("work", name="quick")]
     session = Session(scripted("main", calls, "end", tools=[work]))
-    async for event in session.stream("go"):
-        if isinstance(event, CallFinished):
-            await session.suspend()
+    await suspend_at_first_result(session)
     go_on.set()
     await session.resume()
     expected = {"slow": make(["one"]), "quick": make([])}
     assert await session.state() == {"logs": decode(encode(expected))}
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+async def test_a_siblings_count_survives_beside_a_kept_counter(in_thread):
+    made, seen, added, go_on = (threading.Event() for _ in range(4))
+
+    def steps(ctx, name):
+        if name == "quick":
+            yield made
+        counts = ctx.state.setdefault("counts", Counter(n=0))
+        (made if name == "slow" else seen).set()
+        yield seen if name == "slow" else added
+        counts["n"] += 1
+        if name == "slow":
+            added.set()
+            yield go_on
+
+    calls = [call("count", name="slow"), call("count", name="quick")]
+    session = Session(scripted("main", calls, "end", tools=[stepped("count", steps, in_thread)]))
+    await suspend_at_first_result(session)
+    go_on.set()
+    await session.resume()
+    assert await session.state() == {"counts": {"n": 2}}
+
+
+async def test_a_number_changed_at_once_in_a_kept_object_and_in_the_state_is_an_error():
+    async def count(ctx: Context) -> None:
+        counts = ctx.state.setdefault("counts", defaultdict(int, n=0))
+        await asyncio.sleep(0.01 if isinstance(counts, defaultdict) else 0)
+        counts["n"] += 1
+
+    agent = scripted("main", [call("count"), call("count")], "end", tools=[count])
+    await Session(agent).send("go")
+    first, second = agent.model.requests[-1].messages[-2:]
+    assert first.failed and "plain list or dict" in first.text and not second.failed
 
 
 def keep_new_list(state, held, n):

@@ -15,7 +15,7 @@ from retinue.runtime.state.merging import (
     Use,
     by_key,
     encoded,
-    is_number,
+    later_unless_number,
     merged,
     net_effect,
     put,
@@ -133,7 +133,7 @@ class Copier(Author):
             clash = shifted
         elif own != self._seen.get(key):
             base = value_of(self._seen.get(key))
-            clash = _later_unless_number
+            clash = later_unless_number
         else:
             return
         shared = self.state.values
@@ -144,17 +144,3 @@ class Copier(Author):
 def take_in(copy: Json, seen: Seen, key: str, data: bytes | None) -> None:
     seen[key] = data
     put(copy, key, value_of(data))
-
-
-def _later_unless_number(before: Any, after: Any, current: Any) -> Any:
-    """Resolve a clash in favour of `after`, but raise `ToolError` for two numbers.
-
-    Nothing shows whether a number was added to or replaced.
-    """
-    if is_number(after) and is_number(current):
-        raise ToolError(
-            "A number in the state was changed here and by other code at once, through a list or "
-            "dict that was assigned and kept. Get that from ctx.state.setdefault, or read "
-            "ctx.state again after each await."
-        )
-    return after

@@ -5,11 +5,13 @@ place in the state, and the two are kept alike. Any other change to the original
 """
 
 import sys
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable
 from operator import is_
 from typing import Any
 
-from retinue.runtime.state.merging import encoded
+from retinue.runtime.shapes.schema import to_json
+from retinue.runtime.state.merging import later_unless_number, merged, put, shifted
 from retinue.runtime.state.watched import WATCHED
 
 
@@ -19,9 +21,55 @@ class Pair[Keeper]:
     def __init__(self, original: Any, keeper: Keeper) -> None:
         self.keeper = keeper
         self.original = original
-        self.original_items = _items(original)
-        self.twin = WATCHED[type(original)](self.original_items)
-        self.twin_items = _items(self.twin)
+        self._original_items = _items(original)
+        self.twin = WATCHED[type(original)](self._original_items)
+        self._twin_items = _items(self.twin)
+
+    def has_changed(self) -> bool:
+        return not _is_same(_items(self.original), self._original_items)
+
+    def update_twin(self, pairs: Iterable[AnyPair[Keeper]]) -> None:
+        self._original_items = _items(self.original)
+        items = _swapped(self._original_items, {id(one.original): one.twin for one in pairs})
+        _carry_over(self._twin_items, items, self.twin)
+        self._twin_items = items
+
+    def update_original(self, pairs: Iterable[AnyPair[Keeper]]) -> None:
+        now = _items(self.twin)
+        if not _is_same(now, self._twin_items):
+            originals = {id(one.twin): one.original for one in pairs}
+            self._original_items = _swapped(now, originals)
+            _carry_over(_swapped(self._twin_items, originals), self._original_items, self.original)
+            self._twin_items = now
+
+
+class ObjectPair[Keeper]:
+    """A model or the like, whose twin is its JSON. Changes pass only from the object to that."""
+
+    def __init__(self, original: Any, keeper: Keeper) -> None:
+        self.keeper = keeper
+        self.original = original
+        self._seen = to_json(original)
+        twin = to_json(original)
+        self.twin = WATCHED[type(twin)](twin) if type(twin) in WATCHED else original
+
+    def has_changed(self) -> bool:
+        try:
+            return self.twin is not self.original and to_json(self.original) != self._seen
+        except ValueError:  # `update_twin` raises it.
+            return True
+
+    def update_twin(self, pairs: Iterable[AnyPair[Keeper]]) -> None:
+        now = to_json(self.original)
+        clash = shifted if isinstance(self.original, Counter) else later_unless_number
+        put([self.twin], 0, merged(self._seen, now, to_json(self.twin), clash))
+        self._seen = now
+
+    def update_original(self, pairs: Iterable[AnyPair[Keeper]]) -> None:
+        """Leave the object as it is, since JSON cannot be written back into one."""
+
+
+type AnyPair[Keeper] = Pair[Keeper] | ObjectPair[Keeper]
 
 
 class Kept[Keeper]:
@@ -29,23 +77,22 @@ class Kept[Keeper]:
 
     def __init__(self) -> None:
         self.keepers: list[Keeper] = []
-        self._pairs: dict[int, Pair[Keeper]] = {}
+        self.pairs: dict[int, AnyPair[Keeper]] = {}
         """By the identity of the original."""
-        self._objects: dict[int, tuple[Keeper, Any, bytes | None]] = {}
-        """Models and the like, which can have no twin: the keeper, the object and its JSON."""
 
     def adopt(self, holder: Any, place: Any, keeper: Keeper) -> None:
-        """Note what is kept in an item and below it, and give each such list or dict its twin."""
+        """Give a twin to each value that is kept, in an item and below it."""
         base: Any = dict if isinstance(holder, dict) else list
         is_kept = sys.getrefcount(base.__getitem__(holder, place)) > 2
         item = base.__getitem__(holder, place)
-        if is_kept and type(item).__hash__ is None and type(item) not in WATCHED.values():
+        can_change = type(item).__hash__ is None
+        if is_kept and can_change and type(item) not in WATCHED.values():
             if keeper not in self.keepers:
                 self.keepers.append(keeper)
-            if type(item) not in WATCHED:
-                self._objects.setdefault(id(item), (keeper, item, encoded({"": item}, "")))
-                return
-            item = self._pairs.setdefault(id(item), Pair(item, keeper)).twin
+            if id(item) not in self.pairs:
+                kind = Pair if type(item) in WATCHED else ObjectPair
+                self.pairs[id(item)] = kind(item, keeper)
+            item = self.pairs[id(item)].twin
             base.__setitem__(holder, place, item)
         if isinstance(item, dict):
             for key in list(dict.keys(item)):
@@ -53,39 +100,6 @@ class Kept[Keeper]:
         elif isinstance(item, list):
             for index in range(list.__len__(item)):
                 self.adopt(item, index, keeper)
-
-    def update_originals(self) -> None:
-        """Make each change to a twin to its original too."""
-        for pair in self._pairs.values():
-            now = _items(pair.twin)
-            if not _is_same(now, pair.twin_items):
-                originals = {id(one.twin): one.original for one in self._pairs.values()}
-                before, after = (_swapped(side, originals) for side in (pair.twin_items, now))
-                _carry_over(before, after, pair.original)
-                pair.original_items = after
-                pair.twin_items = now
-
-    def changed(self) -> list[Pair[Keeper]]:
-        """The pairs whose originals their keepers have changed."""
-        pairs = self._pairs.values()
-        return [one for one in pairs if not _is_same(_items(one.original), one.original_items)]
-
-    def update_twin(self, pair: Pair[Keeper]) -> None:
-        twins = {id(one.original): one.twin for one in self._pairs.values()}
-        pair.original_items = _items(pair.original)
-        items = _swapped(pair.original_items, twins)
-        _carry_over(pair.twin_items, items, pair.twin)
-        pair.twin_items = items
-
-    def keeper_of_changed_object(self) -> Keeper | None:
-        """The keeper of an object that has changed since this was last asked."""
-        found = None
-        for identity, (keeper, value, before) in self._objects.items():
-            with suppress(ValueError):  # The state reports it.
-                if (now := encoded({"": value}, "")) != before:
-                    self._objects[identity] = (keeper, value, now)
-                    found = keeper
-        return found
 
 
 def _items(container: Any) -> Any:

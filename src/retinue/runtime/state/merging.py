@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec.json import decode, encode
 
+from retinue.errors import ToolError
 from retinue.runtime.history.records import Change
 
 ABSENT: Any = object()
@@ -67,6 +68,20 @@ def shifted(before: Any, after: Any, current: Any) -> Any:
     if all(map(is_number, (start, end, current))):
         return current + (end - start)
     return current
+
+
+def later_unless_number(before: Any, after: Any, current: Any) -> Any:
+    """Resolve a clash in favour of `after`, but raise `ToolError` for two numbers.
+
+    Nothing shows whether a number was added to or replaced.
+    """
+    if is_number(after) and is_number(current):
+        raise ToolError(
+            "A number in the state was changed here and by other code at once, through a value "
+            "that was stored and kept. Get a plain list or dict from ctx.state.setdefault, or read "
+            "ctx.state again after each await."
+        )
+    return after
 
 
 def by_key(changes: list[Change]) -> dict[str, list[Change]]:

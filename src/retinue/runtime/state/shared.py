@@ -51,6 +51,8 @@ class Author:
         """Its own changes, since it was last taken back."""
         self.unfit: list[object] = []
         """The keys under which it left something that JSON cannot hold."""
+        self.clash: ToolError | None = None
+        """Why a change to an object that it keeps could not be merged."""
 
     def values(self) -> Json:
         """The dict that its code works on."""
@@ -67,6 +69,9 @@ class Author:
     def save(self) -> None:
         """Store its changes. A value that JSON cannot hold raises `ToolError`."""
         self.state.save(self)
+        if clash := self.clash:
+            self.clash = None
+            raise clash
         if self.unfit:
             key = self.unfit[0]
             self.unfit = []
@@ -187,14 +192,21 @@ class State:
         if not running:
             del self._kept[key]
             return False
-        kept.update_originals()
-        changed = kept.changed()
+        pairs = kept.pairs.values()
+        for pair in pairs:
+            pair.update_original(pairs)
+        changed = [pair for pair in pairs if pair.has_changed()]
         if changed:
             self._credit(key, self._last[key])
             self._adopt(key, self._last[key])
         for pair in changed:
             keeper = pair.keeper if pair.keeper in running else running[0]
-            kept.update_twin(pair)
+            try:
+                pair.update_twin(pairs)
+            except ValueError:
+                keeper.unfit.append(key)
+            except ToolError as error:
+                keeper.clash = error
             self._credit(key, keeper)
             self._adopt(key, keeper)
         return bool(changed)
@@ -226,10 +238,6 @@ class State:
         """Credit whatever has changed under a key to its last author, or else to its keeper."""
         self._align(key)
         author.write_back(key)
-        if kept := self._kept.get(key):
-            keeper = kept.keeper_of_changed_object()
-            if keeper and key not in self._holders:
-                author = keeper
         self._credit(key, author)
         self._align(key)
 
