@@ -485,7 +485,7 @@ async def test_a_siblings_count_survives_beside_a_kept_counter(in_thread):
     def steps(ctx, name):
         if name == "quick":
             yield made
-        counts = ctx.state.setdefault("counts", Counter(n=0))
+        counts = ctx.state["counts"] = ctx.state.get("counts", Counter(n=0))
         (made if name == "slow" else seen).set()
         yield seen if name == "slow" else added
         counts["n"] += 1
@@ -503,7 +503,7 @@ async def test_a_siblings_count_survives_beside_a_kept_counter(in_thread):
 
 async def test_a_number_changed_at_once_in_a_kept_object_and_in_the_state_is_an_error():
     async def count(ctx: Context) -> None:
-        counts = ctx.state.setdefault("counts", defaultdict(int, n=0))
+        counts = ctx.state["counts"] = ctx.state.get("counts", defaultdict(int, n=0))
         await asyncio.sleep(0.01 if isinstance(counts, defaultdict) else 0)
         counts["n"] += 1
 
@@ -511,6 +511,54 @@ async def test_a_number_changed_at_once_in_a_kept_object_and_in_the_state_is_an_
     await Session(agent).send("go")
     first, second = agent.model.requests[-1].messages[-2:]
     assert first.failed and "plain list or dict" in first.text and not second.failed
+
+
+@pytest.mark.parametrize("default", [Counter(), defaultdict(list), set(), Log([])])
+async def test_a_default_that_would_come_back_as_another_type_is_refused(default):
+    def count(ctx: Context) -> None:
+        ctx.state.setdefault("counts", default)
+
+    session = Session(scripted("main", call("count"), echo, tools=[count]))
+    assert f"cannot keep a {type(default).__name__}" in (await session.send("go")).output
+    assert await session.state() == {}
+
+
+@pytest.mark.parametrize("meddle", [list.reverse, lambda rows: rows.insert(0, {"n": 9}), list.pop])
+async def test_a_row_that_a_flow_holds_stays_that_row_when_others_move(meddle):
+    def tidy(ctx: Context) -> None:
+        meddle(ctx.state["rows"])
+
+    async def work(ctx: Context, prompt: str) -> None:
+        ctx.state["rows"] = [row := {"n": 1}, {"n": 2}]
+        await ctx.call(tidy)
+        await ctx.ask("Go on?")
+        row["seen"] = True
+
+    session = Session(flow(work))
+    await session.send("go")
+    await session.answer(None, "yes")
+    meddle(expected := [{"n": 1, "seen": True}, {"n": 2}])
+    assert await session.state() == {"rows": expected}
+
+
+async def test_a_hook_updates_the_rows_that_it_made_before_calls_that_waited():
+    class Audit(Hook):
+        async def tool(self, ctx, call, proceed):
+            row = {"price": call.values["price"], "at": time.time()}
+            ctx.state.setdefault("log", []).insert(0, row)
+            outcome = await proceed(ctx, call)
+            row["status"] = outcome.status
+            return outcome
+
+    calls = [call("pay", price=price) for price in (1, 2, 3)]
+    session = Session(scripted("main", calls, "end", tools=[payer([])], hooks=[Audit()]))
+    first, second, third = (await session.send("go")).pending
+    await session.deny(second.id)
+    await session.approve(third.id)
+    await session.approve(first.id)
+    log = (await session.state())["log"]
+    statuses = sorted((row["price"], row["status"]) for row in log)
+    assert statuses == [(1, "done"), (2, "denied"), (3, "done")]
 
 
 def keep_new_list(state, held, n):
@@ -556,13 +604,18 @@ USES = [
 ]
 
 
+def nothing_held():
+    return {"list": [], "map": {"n": 0, "rows": []}, "row": {}}
+
+
+def as_text(state):
+    return json.dumps(state, sort_keys=True)
+
+
 @pytest.mark.parametrize("seed", range(100))
 async def test_calls_that_keep_what_they_store_see_what_plain_python_would_show(seed):
     chance = random.Random(seed)
     done, all_done = [], asyncio.Barrier(3)
-
-    def nothing_held():
-        return {"list": [], "map": {"n": 0, "rows": []}, "row": {}}
 
     async def work(ctx: Context, number: int) -> None:
         held = nothing_held()
@@ -578,7 +631,35 @@ async def test_calls_that_keep_what_they_store_see_what_plain_python_would_show(
     state, held = {}, [nothing_held() for _ in calls]
     for n, (number, use, result) in enumerate(done):
         assert result == use(state, held[number], n)
-    assert json.dumps(await session.state(), sort_keys=True) == json.dumps(state, sort_keys=True)
+    assert as_text(await session.state()) == as_text(state)
+
+
+@pytest.mark.parametrize("kind", ["flow", "hook"])
+@pytest.mark.parametrize("seed", range(40))
+async def test_what_is_kept_across_calls_and_pauses_is_stored_as_plain_python_would(seed, kind):
+    chance = random.Random(seed)
+    plan = [(use, chance.choice(["", "call", "ask"])) for use in chance.choices(USES, k=10)]
+
+    @tool(read_only=True)
+    def look(ctx: Context) -> str:
+        return as_text(ctx.state)
+
+    async def work(ctx: Context, prompt: str) -> None:
+        held = nothing_held()
+        for n, (use, then) in enumerate(plan):
+            use(ctx.state, held, n)
+            if then:
+                await (ctx.call(look) if then == "call" else ctx.ask(f"Step {n}?"))
+
+    hooks = [Callbacks(before_turn=work)]
+    session = Session(flow(work) if kind == "flow" else scripted("main", "end", hooks=hooks))
+    result = await session.send("go")
+    while result.pending:
+        result = await session.answer(None, "yes")
+    state, held = {}, nothing_held()
+    for n, (use, _) in enumerate(plan):
+        use(state, held, n)
+    assert (result.status, as_text(await session.state())) == ("done", as_text(state))
 
 
 def add_to_list(state, item):

@@ -142,6 +142,8 @@ async def test_a_long_result_is_stored_once_and_read_on_in_a_later_turn(monkeypa
     monkeypatch.delattr(Reader, "replay")  # Only its own turn is read.
     result = await session().send('read_output {"call": "turn.1/dump.1", "offset": 399992}')
     assert result.output == "0049999 "
+    result = await session().send('read_output {"call": "turn.1/dump.1", "offset": 400000}')
+    assert "ends at offset 400000" in result.output
     assert sql("SELECT count(*) FROM blobs") == [(1,)]
     assert sql("SELECT max(length(body)) FROM events")[0][0] < 5000
     finished = next(one for one in await session().events() if isinstance(one, CallFinished))

@@ -219,8 +219,10 @@ class Trial:
             fresh.extend(stored)
             forget(fresh, [turn for key, turn in fresh.turns.items() if key not in history.turns])
             fresh.snapshot_at = history.snapshot_at
-            assert spelt_out(restored(snapshot_of(history))) == spelt_out(history)
-            assert spelt_out(history) == spelt_out(fresh)
+            again = restored(snapshot_of(history))
+            assert spelt_out(again) == spelt_out(history)
+            forget(again, [])  # Any old task that it has read back.
+            assert spelt_out(again) == spelt_out(fresh)
         assert await self.session.result() == await self.open().result()
 
     async def check_reading(self, stored):

@@ -23,6 +23,8 @@ async def read_output(ctx: Context, call: str, offset: int) -> str:
         raise ToolError("None of your results was cut under that name.")
     text = outcome.text
     start = max(offset, 0)
+    if start >= len(text):
+        raise ToolError(f"That result ends at offset {len(text)}.")
     end = start + outcome.shown
     return text[start:end] + (f"\n[Read on with offset={end}.]" if text[end:] else "")
 

@@ -190,7 +190,7 @@ class Team:
         if selection.unresolved and definition.scope != "built-in":
             log.warning(
                 f"{definition.path}: {definition.name} goes without "
-                f"{', '.join(selection.unresolved)}, which is no tool, agent or skill here."
+                f"{', '.join(selection.unresolved)}: there is no such tool, agent or skill here."
             )
         return selection.tools
 

@@ -76,9 +76,10 @@ async def place_call(
     replay = frame.branch.replay
     earlier = replay.reach(position, tool.name, arguments)
     frame.branch.give_up_stalled(frame.run)
-    frame.checkpoint(is_repeat=earlier is not None)
     if earlier:
+        frame.pass_again(earlier.began)
         return earlier
+    frame.checkpoint(is_repeat=False)
     while replay.has_unreached(tool.name, arguments):
         await frame.wait(replay.wake_key)
     await hold_if_stopping(frame)

@@ -283,6 +283,15 @@ class Frame(Activity, Context[Any]):
             self._author.save()
             current_author.set(self._author)  # A call that it has made may have replaced it.
 
+    def pass_again(self, seq: int) -> None:
+        """Mark a point that an earlier entry stored, as the event with this number.
+
+        If that entry went on to change the state, this code is not yet done repeating it.
+        """
+        changes = (self.record.changes or {}).get(self._stage)
+        if not (changes and changes[-1].seq > seq):
+            self.checkpoint(is_repeat=True)
+
     def commit(self, *, sync: bool = False) -> Awaitable[None]:
         """Store what has been recorded. With `sync`, it also survives a power cut."""
         alone = self.group.busy == 1 and len(self.run.groups) == 1
@@ -373,11 +382,14 @@ class Frame(Activity, Context[Any]):
         run = self.run
         path = self.path
         key = self._request_key(kind, key or self.branch.position(kind))
-        is_repeat = key in run.history.asked.get(path, ())
+        earlier = run.history.asked.get(path, {}).get(key)
         self.branch.give_up_stalled(run)
-        self.checkpoint(is_repeat=is_repeat)
+        if earlier:
+            self.pass_again(earlier.began)
+        else:
+            self.checkpoint(is_repeat=False)
         self.store_usage()
-        if not is_repeat:
+        if not earlier:
             request = Request(
                 f"r{run.history.request_count + 1}",
                 kind,

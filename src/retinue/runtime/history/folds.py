@@ -243,6 +243,7 @@ def _call_made(history: Tables, event: events.CallMade) -> None:
         parent.open_calls = parent.open_calls or {}
     history.calls[event.path] = parent.made[event.path.rpartition("@")[2]] = child
     child.started_at = event.time
+    child.began = event.seq
     child.background = event.task == "background"
     (history.background if child.background else parent.open_calls)[event.path] = child
     if event.task:
@@ -348,7 +349,7 @@ def _finish(history: Tables, event: Event, outcome: Outcome) -> CallRecord:
 @_fold
 def _asked(history: Tables, event: events.Asked) -> None:
     request = event.request
-    history.requests[request.id] = asking = RequestRecord(request)
+    history.requests[request.id] = asking = RequestRecord(request, event.seq)
     history.request_count += 1
     history.asked.setdefault(event.path, {})[event.key] = asking
     history.pending[request.id] = request
@@ -422,8 +423,8 @@ def _state_read(history: Tables, event: events.StateRead) -> None:
 def _state_changed(history: Tables, event: events.StateChanged) -> None:
     state = history.state
     changed = edited(state, edits_in(event))
-    changes = [Change(key, state.get(key), after) for key, after in changed.items()]
-    for key, _, after in changes:
+    changes = [Change(key, state.get(key), after, event.seq) for key, after in changed.items()]
+    for key, after in changed.items():
         if after is None:
             del state[key]
         else:

@@ -39,6 +39,8 @@ class Change(NamedTuple):
     key: str
     before: bytes | None
     after: bytes | None
+    seq: int = 0
+    """The number of the event that stored it, if one has."""
 
 
 @dataclass(slots=True, eq=False)
@@ -132,6 +134,8 @@ class CallRecord:
     """The arguments after hooks and the operator's edits."""
     starts: int = 0
     outcome: Outcome | None = None
+    began: int = 0
+    """If Python code made it, the number of the event that did so."""
     ended: int = 0
     """The number of the event that finished it."""
     started_at: float = 0
@@ -243,4 +247,6 @@ class RequestRecord:
     """A request to the operator, with its answer once there is one."""
 
     request: Request
+    began: int
+    """The number of the event that opened it."""
     answer: Answer | None = None

@@ -109,6 +109,8 @@ class Copier(Author):
     def take_back(self) -> None:
         with self.state.lock:
             self._earlier.clear()
+            for key, earlier in self._rewound.items():  # So that a row which it holds is that row.
+                put(self._copy, key, earlier)
             self._merge_all()
             super().take_back()
 

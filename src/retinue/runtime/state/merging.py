@@ -1,6 +1,7 @@
 """Combining two changes to one JSON value."""
 
 from collections.abc import Callable
+from operator import eq
 from typing import Any, Literal
 
 from msgspec.json import decode, encode
@@ -94,7 +95,7 @@ def by_key(changes: list[Change]) -> dict[str, list[Change]]:
 def net_effect(changes: list[Change]) -> Any:
     """What one author's changes to a key come to, without any that others made in between."""
     value = value_of(changes[0].before)
-    for _, before, after in changes:
+    for _, before, after, _ in changes:
         value = merged(value_of(before), value_of(after), value, shifted)
     return value
 
@@ -135,9 +136,25 @@ def put(holder: Any, key: Any, value: Any) -> None:
         for inner in [*dict.keys(old) - value.keys(), *value]:
             put(old, inner, value.get(inner, ABSENT))
     elif isinstance(old, list) and type(value) is list:
+        if not all(map(eq, list.copy(old), value, strict=False)):
+            list.__setitem__(old, slice(None), _rearranged(list.copy(old), value))
         shared = min(list.__len__(old), len(value))
         for place in range(shared):
             put(old, place, value[place])
         list.__setitem__(old, slice(shared, None), value[shared:])
     else:
         base.__setitem__(holder, key, value)
+
+
+def _rearranged(items: list[Any], wanted: list[Any]) -> list[Any]:
+    """Move each item to where its value now stands, since code may be holding it.
+
+    The items that equal none are taken to have been edited, and keep their order.
+    """
+    left = list(items)
+    matches = [left.pop(left.index(value)) if value in left else ABSENT for value in wanted]
+    edited = iter(left)
+    return [
+        next(edited, value) if match is ABSENT else match
+        for match, value in zip(matches, wanted, strict=True)
+    ]

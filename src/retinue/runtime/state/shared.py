@@ -132,7 +132,7 @@ class State:
     def save(self, author: Author) -> None:
         with self.lock:
             self._collect(author)
-            self._store({one.key for by, one in self._unsaved if by is author or not by.stage})
+            self._store({one.key for by, one in self._unsaved if self._is_due(one, by, author)})
             for key in author.keys:
                 self._leave(key, author)
 
@@ -160,6 +160,10 @@ class State:
         with self.lock:
             self._align(key)
             self._key_locks.release(key)
+
+    def _is_due(self, change: Change, by: Author, saver: Author) -> bool:
+        """Whether a save stores a change: its own, or one that need not wait for another save."""
+        return by is saver or not by.stage or by not in self._users[change.key]
 
     def _note_use(self, key: str, use: Use) -> None:
         if use == "changed":
@@ -237,7 +241,8 @@ class State:
     def _compare(self, key: str, author: Author) -> None:
         """Credit whatever has changed under a key to its last author, or else to its keeper."""
         self._align(key)
-        author.write_back(key)
+        if author in self._users[key]:  # Once it has saved, its copy may be another's.
+            author.write_back(key)
         self._credit(key, author)
         self._align(key)
 

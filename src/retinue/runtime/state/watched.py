@@ -12,6 +12,7 @@ from typing import Any
 
 from yaml.representer import Representer, SafeRepresenter
 
+from retinue.errors import ToolError
 from retinue.runtime.shapes.schema import to_json
 from retinue.runtime.state.merging import Use
 
@@ -75,6 +76,12 @@ class WatchedDict(dict[Any, Any]):
             return _hand_out(dict, self, key, on_use) if super().__contains__(key) else default
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
+        if type(default).__hash__ is None and type(default) not in (*WATCHED, *WATCHED.values()):
+            raise ToolError(
+                f"setdefault cannot keep a {type(default).__name__} in the state: the next call "
+                "would get plain JSON data. Give it a list or a dict; or make your object from the "
+                "stored value, change it, and assign it back."
+            )
         on_use = self._use(key, "probe")
         watched = WATCHED.get(type(default))
         with _lock:
