@@ -253,8 +253,8 @@ def stepped(name, steps, in_thread):
     return tool(name=name, idempotent=True)(blocking if in_thread else awaiting)
 
 
-async def suspend_at_first_result(session):
-    async for event in session.stream("go"):
+async def suspend_at_first_result(session, action="go"):
+    async for event in session.stream(action):
         if isinstance(event, CallFinished):
             await session.suspend()
 
@@ -697,9 +697,7 @@ async def test_changes_count_once_wherever_calls_are_cut_off(seed):
     session = Session(scripted("main", calls, "end", tools=tools))
     action = "go"
     for _ in range(6):
-        async for event in session.stream(action):
-            if isinstance(event, CallFinished):
-                await session.suspend()
+        await suspend_at_first_result(session, action)
         action = session.resume()
     assert (await action).status == "done"
     expected = {}
@@ -711,6 +709,37 @@ async def test_changes_count_once_wherever_calls_are_cut_off(seed):
         values.get("items", []).sort()
         values.get("groups", {"all": []})["all"].sort()
     assert state == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_kept_rows_and_lists_count_once_wherever_calls_are_cut_off(seed):
+    chance = random.Random(seed)
+
+    async def dawdle():
+        for _ in range(chance.randrange(8)):
+            await asyncio.sleep(0)
+
+    async def work(ctx: Context, number: int) -> None:
+        names = ctx.state["names"] = ctx.state.get("names", [])
+        row = {"number": number, "steps": 0}
+        ctx.state.setdefault("rows", []).insert(number % 2 * 99, row)
+        for step in range(3):
+            await dawdle()
+            row["steps"] += 1
+            names.append(f"{number}.{step}")
+
+    tools = [tool(name="leaf", idempotent=True)(work), flow(name="job")(work)]
+    calls = [call(chance.choice(tools).name, number=number) for number in range(5)]
+    session = Session(scripted("main", calls, "end", tools=tools))
+    action = "go"
+    for _ in range(6):
+        await suspend_at_first_result(session, action)
+        action = session.resume()
+    assert (await action).status == "done"
+    state = await session.state()
+    assert sorted(state["names"]) == [f"{n}.{step}" for n in range(5) for step in range(3)]
+    rows = sorted((row["number"], row["steps"]) for row in state["rows"])
+    assert rows == [(number, 3) for number in range(5)]
 
 
 JSON = st.recursive(
