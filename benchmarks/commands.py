@@ -84,8 +84,8 @@ def commands(folder: Path, skills: int, agents: int, sessions: int, events: int)
     pause()
     with closing(sqlite3.connect(store)) as db, db:
         db.executemany(
-            "INSERT INTO sessions SELECT NULL, ?1, NULL, 'done', 1, 0, ?2, ?2, title, profile "
-            "FROM sessions WHERE id = 's'",
+            "INSERT INTO sessions (id, status, epoch, length, created, updated, title, profile) "
+            "SELECT ?1, 'done', 1, 0, ?2, ?2, title, profile FROM sessions WHERE id = 's'",
             ((f"old{n}", n) for n in range(sessions)),
         )
     return [
