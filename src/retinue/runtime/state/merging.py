@@ -1,6 +1,8 @@
 """Combining two changes to one JSON value."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from operator import eq
 from typing import Any, Literal
 
@@ -151,10 +153,19 @@ def _rearranged(items: list[Any], wanted: list[Any]) -> list[Any]:
 
     The items that equal none are taken to have been edited, and keep their order.
     """
-    left = list(items)
-    matches = [left.pop(left.index(value)) if value in left else ABSENT for value in wanted]
-    edited = iter(left)
+    from retinue.runtime.shapes.schema import to_json
+
+    places: defaultdict[bytes, deque[int]] = defaultdict(deque)
+    for place, item in enumerate(items):
+        with suppress(ValueError):  # What JSON cannot hold equals nothing.
+            places[encode(to_json(item), order="sorted")].append(place)
+    sources = []
+    for value in wanted:
+        equal = places[encode(value, order="sorted")]
+        sources.append(equal.popleft() if equal else None)
+    taken = set(sources)
+    edited = (item for place, item in enumerate(items) if place not in taken)
     return [
-        next(edited, value) if match is ABSENT else match
-        for match, value in zip(matches, wanted, strict=True)
+        next(edited, value) if source is None else items[source]
+        for source, value in zip(sources, wanted, strict=True)
     ]
