@@ -680,6 +680,19 @@ def add_to_map(state, item):
     state.setdefault("seen", {})[item] = True
 
 
+async def state_after_cuts(work, chance):
+    """Run `work` five times at once, as a tool or a flow, and suspend at each result."""
+    tools = [tool(name="leaf", idempotent=True)(work), flow(name="job")(work)]
+    calls = [call(chance.choice(tools).name, number=number) for number in range(5)]
+    session = Session(scripted("main", calls, "end", tools=tools))
+    action = "go"
+    for _ in range(6):
+        await suspend_at_first_result(session, action)
+        action = session.resume()
+    assert (await action).status == "done"
+    return await session.state()
+
+
 @pytest.mark.parametrize("seed", range(60))
 async def test_changes_count_once_wherever_calls_are_cut_off(seed):
     chance, ways = random.Random(seed), [add_to_list, add_to_group, add_to_count, add_to_map]
@@ -692,19 +705,11 @@ async def test_changes_count_once_wherever_calls_are_cut_off(seed):
             for _ in range(chance.randrange(8)):
                 await asyncio.sleep(0)
 
-    tools = [tool(name="leaf", idempotent=True)(work), flow(name="job")(work)]
-    calls = [call(chance.choice(tools).name, number=number) for number in range(5)]
-    session = Session(scripted("main", calls, "end", tools=tools))
-    action = "go"
-    for _ in range(6):
-        await suspend_at_first_result(session, action)
-        action = session.resume()
-    assert (await action).status == "done"
+    state = await state_after_cuts(work, chance)
     expected = {}
     for number, plan in enumerate(plans):
         for step, way in enumerate(plan):
             way(expected, f"{number}.{step}")
-    state = await session.state()
     for values in (state, expected):
         values.get("items", []).sort()
         values.get("groups", {"all": []})["all"].sort()
@@ -728,15 +733,7 @@ async def test_kept_rows_and_lists_count_once_wherever_calls_are_cut_off(seed):
             row["steps"] += 1
             names.append(f"{number}.{step}")
 
-    tools = [tool(name="leaf", idempotent=True)(work), flow(name="job")(work)]
-    calls = [call(chance.choice(tools).name, number=number) for number in range(5)]
-    session = Session(scripted("main", calls, "end", tools=tools))
-    action = "go"
-    for _ in range(6):
-        await suspend_at_first_result(session, action)
-        action = session.resume()
-    assert (await action).status == "done"
-    state = await session.state()
+    state = await state_after_cuts(work, chance)
     assert sorted(state["names"]) == [f"{n}.{step}" for n in range(5) for step in range(3)]
     rows = sorted((row["number"], row["steps"]) for row in state["rows"])
     assert rows == [(number, 3) for number in range(5)]
